@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from fusion.lowering.programs.attention.kernels import build_attention
 from fusion.lowering.programs.gemm.kernel import build_gemm
+from fusion.lowering.programs.gemm.multistage.kernel import build_multistage_gemm
 from fusion.lowering.programs.gemv.kernel import build_gemv
 from fusion.lowering.simt.barriers import insert_barriers
 from fusion.lowering.simt.block_reduce import lower_block_reductions
@@ -67,7 +68,9 @@ def lower_pass_by_pass(schedule: Schedule, simt_passes: Sequence[Pass]) -> Itera
     A schedule of loop nests takes the target's `simt_passes`. Tile programs have passes of their own.
     """
     passes: Sequence[Pass]
-    if isinstance(schedule, GemmSchedule):
+    if isinstance(schedule, GemmSchedule) and not schedule.config.atoms.has_tma:
+        name, kernel, passes = "build_multistage_gemm", build_multistage_gemm(schedule), TILE_PASSES
+    elif isinstance(schedule, GemmSchedule):
         name, kernel, passes = "build_gemm", build_gemm(schedule), TILE_PASSES
     elif isinstance(schedule, GemvSchedule):
         name, kernel, passes = "build_gemv", build_gemv(schedule), (vectorize,)

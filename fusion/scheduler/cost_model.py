@@ -16,7 +16,7 @@ class CostModel:
     l2_bytes: Annotated[float, "bytes/cycle"]
     """The rate at which the whole device reads L2."""
     tma_bytes: Annotated[float, "bytes/cycle"]
-    """The rate at which TMA fills the shared memory of one SM."""
+    """The rate at which TMA, or without it `cp.async`, fills the shared memory of one SM."""
     shared_bytes: Annotated[float, "bytes/cycle"]
     """The rate at which the MMAs of one SM read their operands from shared memory."""
     mma_elements: Annotated[float, "elements/cycle"]
@@ -34,6 +34,7 @@ class CostModel:
     cluster_launch: Annotated[float, "cycles/launch"]
     """The further time to launch a kernel that has clusters."""
     tma_latency: Annotated[float, "cycles"]
+    """The time from the start of an asynchronous load until its data can be read."""
     shortest_k_tile: Annotated[float, "cycles/k-tile"]
     """The time of the mainloop's own instructions."""
     peer_release: Annotated[float, "cycles/k-tile"]
@@ -81,7 +82,7 @@ class CostModel:
     multicast_hindrance: Annotated[float, SHARE]
     """The most that multicast of the smaller operand slows the stream of the larger one."""
     pingpong_contention: Annotated[float, SHARE]
-    """The share of an epilogue's time that it takes from the other warpgroup's mainloop."""
+    """The share of an epilogue's time that it takes from the mainloop of the other warpgroup, or other CTA."""
     epilogue_stalls: Annotated[float, "factor"]
     """The time that a lone warp waits for its own results in an epilogue, over the time that it issues."""
 
@@ -156,7 +157,10 @@ AMPERE_COSTS = replace(
     tma_bytes=48,
     shared_bytes=120,
     mma_elements=14.5,
+    split_k_elements=8,
     launch=4200,
+    shortest_k_tile=60,
+    dequantizing_issue=1.3,
     tma_latency=900,
 )
 """These follow from an A100's data sheet, in cycles of 1,410 MHz. They are not fitted to any timings."""

@@ -27,6 +27,8 @@ class Device:
     threads_per_sm: int
     shared_bytes: int
     """The most shared memory that one block can have."""
+    is_limited: bool = False
+    """True if `sm_count` is a user's limit. Blocks then spread over idle SMs, so a kernel must not launch more."""
 
     max_grid = MAX_GRID
 
@@ -59,7 +61,7 @@ class Device:
 
     def with_sm_count(self, sm_count: int) -> Device:
         """The same GPU, for kernels that may occupy only `sm_count` SMs."""
-        return replace(self, sm_count=sm_count)
+        return replace(self, sm_count=sm_count, is_limited=self.is_limited or sm_count < self.sm_count)
 
     def resident_blocks(self, threads: int, registers: int) -> int:
         """The number of blocks that one SM holds at a time. Each of its four sub-partitions has its own registers."""

@@ -21,18 +21,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from fusion.ir.scalar import Scalar
+from fusion.ir.scalar import Scalar, variable
 from fusion.lowering.simt.kernel import BARRIER, Kernel
 from fusion.lowering.tile.cta import Cta, warp_uniform
 from fusion.lowering.tile.pipeline import PipelineState
 from fusion.lowering.tile.schedulers import TileScheduler
-from fusion.lowering.tile.warp_specialization import launched
 from fusion.scheduler.device import WARP
+from fusion.scheduler.schedule.nest import ParallelType
 from fusion.scheduler.schedule.stages import Schedule
 
 
 class MultistagePipeline:
-    """It knows nothing of what its stages hold. Its `wait` and `release` can stand in for those of a `Pipeline`."""
+    """It knows nothing of what its stages hold. Its `wait` and `release` match those of a `Pipeline`."""
 
     def __init__(self, cta: Cta, name: str, stages: int) -> None:
         self._cta, self._name, self.stages = cta, name, stages
@@ -48,6 +48,10 @@ class MultistagePipeline:
         A `wait` or a `drain` must have come since the last read of that stage.
         """
         yield state.stage()
+        self.commit(state)
+
+    def commit(self, state: PipelineState) -> None:
+        """The end of `produce`, for a program that spreads the copies into `state.stage()` among its other work."""
         self._cta.call("cp_async_commit")
         state.advance()
 
@@ -74,9 +78,15 @@ def wait_for_copies(cta: Cta, pending: int = 0) -> None:
 
 
 def multistage_kernel(cta: Cta, schedule: Schedule, scheduler: TileScheduler, program: Callable[[], None]) -> Kernel:
-    """The kernel in which all warps run `program`."""
+    """The kernel in which all warps run `program`. CTAs that split K are neighbours in the grid, but no cluster."""
+    splits = scheduler.grid.split_k
+    block = variable("block", scheduler.launched * splits) if splits > 1 else scheduler.cluster
     with cta.captured() as body:
+        if splits > 1:
+            cta.bind(scheduler.cluster, block // splits)
+            cta.bind(scheduler.grid.cta_rank, block % splits)
         cta.bind(cta.warp, warp_uniform(cta.thread // WARP))
         scheduler.prepare(cta)
         program()
-    return launched(cta, schedule, scheduler, body)
+    launch = {ParallelType.block_x: cta.thread} | ({ParallelType.grid_x: block} if block.variables else {})
+    return Kernel(schedule, tuple(body), launch, is_tile_program=True)

@@ -37,7 +37,7 @@ class TileScheduler:
             most = as_index(grid.persistent_clusters)
             launched = most if grid.partitions > 1 else minimum(self.count, most)
             self.stride = launched if launched.is_constant else most
-        self.cluster = variable("bx", launched)
+        self.launched, self.cluster = launched, variable("bx", launched)
         self._waves = ONE if launched is self.count else ceil_divide(self.count, self.stride * grid.tiles_in_flight)
 
     def prepare(self, cta: Cta) -> None:

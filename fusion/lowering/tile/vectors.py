@@ -67,11 +67,12 @@ class SharedVector:
                 self.cta.copy(self.cta.atoms.tma_load, self._box(number, box * length, length), target, barrier)
 
     def cp_async(self) -> None:
-        """Starts the copies, if `cp.async` makes them. The whole warp calls it, and each lane copies single words."""
+        """Starts the copies of single words, if `cp.async` makes them. A producer warp calls it, or else all do."""
         cta, shape = self.cta, self.shape
+        thread, threads = (cta.lane, WARP) if cta.warps > cta.consumer_warps else (cta.thread, cta.warps * WARP)
         for number, x in enumerate(() if shape.boxes else shape.vector.loads):
-            for lap in cta.unrolled("lap", ceil_div(shape.length, WARP * shape.granularity)):
-                position = (lap * WARP + cta.lane) * shape.granularity
+            for lap in cta.unrolled("lap", ceil_div(shape.length, threads * shape.granularity)):
+                position = (lap * threads + thread) * shape.granularity
                 source, target = load(x.attr, self._source(number, position)), self[position + number * shape.length]
                 with cta.when(less(position, shape.length)):
                     cta.copy(cta.atoms.cp_async, source, target)

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from fusion.ir.index import less
 from fusion.ir.scalar import variable
-from fusion.lowering.simt.kernel import BARRIER, Block, Effect, Kernel, Statement, statements
+from fusion.lowering.simt.kernel import BARRIER, Block, Effect, Kernel, statements
 from fusion.lowering.tile.cta import Cta, warp_uniform
 from fusion.lowering.tile.schedulers import TileScheduler
 from fusion.lowering.tile.statements import Box, Copy
@@ -69,11 +69,6 @@ def warp_specialized(
             cta.call("griddepcontrol_wait")
         scheduler.prepare(cta)
         cta.emit(*roles)
-    return launched(cta, schedule, scheduler, body)
-
-
-def launched(cta: Cta, schedule: Schedule, scheduler: TileScheduler, body: Sequence[Statement]) -> Kernel:
-    """The kernel in which each of the scheduler's CTAs runs `body`."""
     indices = {
         ParallelType.block_x: cta.thread,
         ParallelType.cluster: scheduler.grid.cta_rank,

@@ -27,6 +27,9 @@ from fusion.scheduler.gemm.candidates import fit, has_candidate, with_early_stag
 from fusion.scheduler.gemm.column_sums import split_off_column_sums
 from fusion.scheduler.gemm.config import MAX_TILE_N, MMA_M, GemmConfig
 from fusion.scheduler.gemm.cost import Estimate, separate_epilogue
+from fusion.scheduler.gemm.multistage.candidates import candidates as multistage_shapes
+from fusion.scheduler.gemm.multistage.cost import MultistageEstimate
+from fusion.scheduler.gemm.multistage.split_k import zero_counters
 from fusion.scheduler.gemm.problem import GemmProblem, GemmSchedule
 from fusion.scheduler.gemm.sizes import Alignments, Sizes
 from fusion.scheduler.gemm.tile_order import with_tile_order
@@ -94,7 +97,8 @@ def schedule(formulas: Formulas, params: GemmConfig) -> Scheduled:
     operands = tuple(problem.contraction.loads)
     summary = str(params) + ", weight loaded before the wait" * problem.loads_early(params)
     kernel = GemmSchedule([epilogue], summary, operands=operands, problem=problem, config=params)
-    return Scheduled(kernel, (sums.finish(params),) if sums else ())
+    before = (zero_counters(problem, params),) if params.split_k > 1 and not params.atoms.has_tma else ()
+    return Scheduled(kernel, (sums.finish(params),) if sums else (), before)
 
 
 def alternatives(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -> list[GemmConfig]:
@@ -132,7 +136,7 @@ def is_bound_by_weight(formulas: Formulas, sizes: Evaluator, target: Target[Devi
     given, problem = _sizes(formulas, sizes, target), _problem(formulas)
     cycles = given.n * given.k * problem.dtype.itemsize / target.costs.dram_bytes
     is_plain = given.batch == 1 and problem.dtype.itemsize == 2 and not _serves_range(formulas, sizes)
-    return is_plain and given.m <= MMA_M and cycles >= target.costs.launch
+    return is_plain and target.device.has_dependent_launch and given.m <= MMA_M and cycles >= target.costs.launch
 
 
 def gain(
@@ -236,18 +240,22 @@ def _shapes(
     assert target.atoms is not None
     loads_slowly = sizes.alignments.has_straddling_operand
     for (swap_ab, problem), split_k in itertools.product(orientations(formulas), split_ks):
-        shapes = tile_shapes(problem, swap_ab, split_k, target.device, target.atoms, loads_slowly=loads_slowly)
+        if target.atoms.has_tma:
+            shapes = tile_shapes(problem, swap_ab, split_k, target.device, target.atoms, loads_slowly=loads_slowly)
+        else:
+            shapes = multistage_shapes(problem, swap_ab, split_k, target.device, target.atoms)
         yield from ((problem, shape) for shape in shapes)
 
 
 def _score(problem: GemmProblem, shape: GemmConfig, sizes: Sizes, target: Target[Device]) -> _Scored | None:
-    config = fit(problem, shape, target.device)
+    config = fit(problem, shape, target.device) if shape.atoms.has_tma else shape
     return None if config is None else _Scored(_estimate(problem, config, sizes, target).total(), config)
 
 
 def _estimate(problem: GemmProblem, config: GemmConfig, sizes: Sizes, target: Target[Device]) -> Estimate:
     assert target.costs is not None
-    return Estimate(problem, config, sizes.for_kernel(config.swap_ab), target.device, target.costs)
+    kind = Estimate if config.atoms.has_tma else MultistageEstimate
+    return kind(problem, config, sizes.for_kernel(config.swap_ab), target.device, target.costs)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -256,9 +264,9 @@ def _with_tile_order(formulas: Formulas, config: GemmConfig, sizes: Sizes, targe
 
 
 def _needs_too_many_sms(config: GemmConfig, sizes: Sizes, device: Device) -> bool:
-    """A split-K kernel is not persistent, so only its number of tiles keeps it within a user's limit on SMs."""
+    """Only its number of tiles keeps a split-K kernel that is not persistent within a user's limit on SMs."""
     ctas = sizes.for_kernel(config.swap_ab).tiles(config) * config.cluster_size
-    return config.split_k > 1 and ctas > device.usable_sms(config.cluster_size)
+    return config.split_k > 1 and config.persistent_clusters is None and ctas > device.usable_sms(config.cluster_size)
 
 
 def orientations(formulas: Formulas) -> Iterator[tuple[bool, GemmProblem]]:

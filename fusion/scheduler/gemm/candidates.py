@@ -103,14 +103,12 @@ def has_candidate(problem: GemmProblem, swap_ab: bool) -> bool:
 def fit(problem: GemmProblem, config: GemmConfig, device: Device) -> GemmConfig | None:
     """Completes a tile and cluster shape with the stages, the epilogue and the grid. None if the shape does not fit."""
     clusters = device.usable_sms(config.cluster_size) // config.cluster_size
-    terms = None, *problem.other_terms
-    can_load = all(all(problem.a_maps(config, term)) and all(problem.b_maps(config, term)) for term in terms)
-    if not (clusters and can_load) or (promoted := _with_promotion(problem, config)) is None:
+    if not (clusters and problem.can_load(config)) or (promoted := _with_promotion(problem, config)) is None:
         return None
     config = _with_stages(problem, promoted, device)
     if config.stages < LEAST_STAGES or _split_k_bytes(problem, config) > config.stages * problem.stage_bytes(config):
         return None
-    if _is_slow_to_compile(problem, config):
+    if is_slow_to_compile(problem, config):
         return None
     persistent = None if config.split_k > 1 else clusters
     return replace(config, raster_swizzle=raster_swizzle(problem, config, clusters), persistent_clusters=persistent)
@@ -200,12 +198,12 @@ def _epilogues(problem: GemmProblem, config: GemmConfig) -> Iterator[GemmConfig]
         option = replace(config, subtile_n=subtile_n, epilogue_stages=stages)
         divides = config.tile_n % subtile_n == 0 and option.subtiles % stages == 0
         can_stage = divides and subtile_n * widest <= SWIZZLE_BYTES and problem.staged_accesses(option)
-        if can_stage and _epilogue_registers(problem, option) <= problem.consumer_registers(config):
+        if can_stage and epilogue_registers(problem, option) <= problem.consumer_registers(config):
             yield option
     yield replace(config, subtile_n=math.gcd(config.tile_n, 16))
 
 
-def _epilogue_registers(problem: GemmProblem, config: GemmConfig) -> float:
+def epilogue_registers(problem: GemmProblem, config: GemmConfig) -> float:
     """An estimate of what a staged epilogue needs, given that ptxas works on all of a subtile's elements at once."""
     staged = problem.staged_accesses(config)
     input_words = sum(x.dtype.itemsize for x in staged if not isinstance(x, Store)) / WORD_BYTES
@@ -230,7 +228,7 @@ def _element_registers(problem: GemmProblem) -> float:
     return (results - 1) / 2 + max(least, instructions // INSTRUCTIONS_PER_TEMPORARY)
 
 
-def _is_slow_to_compile(problem: GemmProblem, config: GemmConfig) -> bool:
+def is_slow_to_compile(problem: GemmProblem, config: GemmConfig) -> bool:
     """True if the epilogue is over its budget of code, and a narrower tile that is still of use would shorten it."""
     columns, least = config.mma_tiles * config.tile_n, problem.blockwise.columns if problem.blockwise else 0
     is_direct = problem.stores and not config.epilogue_stages

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fusion.scheduler.atoms import HOPPER, Atoms
 
@@ -30,7 +30,7 @@ class GemmConfig:
     cluster_n: int = 1
     """The number of CTAs along N in a cluster. They share one tile of A."""
     split_k: int = 1
-    """The number of CTAs in a cluster that share one output tile, each summing a part of K."""
+    """The number of CTAs that share one output tile, each summing a part of K. With TMA, they form a cluster."""
     b_swizzle_width: int = WIDEST_SWIZZLE
     """The width along N of B's swizzle pattern, and so of its TMA boxes, if B is N-major."""
     promotion_n: int = 0
@@ -42,7 +42,7 @@ class GemmConfig:
     subtile_n: int = 8
     """The number of columns in an epilogue subtile."""
     epilogue_stages: int = 0
-    """The number of subtiles of each tensor that a warp can stage for TMA. With 0, threads access global memory."""
+    """The number of subtiles of each tensor that a warp can stage. With 0, threads access global memory."""
     raster_swizzle: int = 8
     """The number of tiles along M that are visited before moving along N, so that a wave shares operands in L2."""
     m_tiles_per_cta: int = 1
@@ -53,6 +53,10 @@ class GemmConfig:
     """Persistent clusters are split into this many sets. Each set visits every n-th group, and never sees the rest."""
     persistent_clusters: int | None = None
     """The number of clusters that stay resident and loop over the tiles. With None, each tile has its own cluster."""
+    warpgroups_n: int = 1
+    """The number of warpgroups side by side along N, each with its own columns. Only multi-stage kernels have two."""
+    ctas_per_sm: int = 1
+    """The number of CTAs of a multi-stage kernel that share an SM, so that one's mainloop hides another's epilogue."""
     atoms: Atoms = field(default=HOPPER, hash=False, repr=False)
 
     @property
@@ -60,8 +64,13 @@ class GemmConfig:
         return self.atoms.mma_ss.m * self.mma_tiles * self.warpgroups
 
     @property
+    def per_warpgroup(self) -> GemmConfig:
+        """The configuration as each of the warpgroups along N sees it, with only its own columns in a tile."""
+        return replace(self, tile_n=self.tile_n // self.warpgroups_n)
+
+    @property
     def cluster_size(self) -> int:
-        return self.cluster_m * self.cluster_n * self.split_k
+        return self.cluster_m * self.cluster_n * self.split_k if self.atoms.has_tma else 1
 
     @property
     def has_multicast(self) -> bool:
@@ -78,7 +87,7 @@ class GemmConfig:
 
     @property
     def consumer_warpgroups(self) -> int:
-        return self.warpgroups * self.tiles_in_flight
+        return self.warpgroups * self.warpgroups_n * self.tiles_in_flight
 
     @property
     def consumer_warps(self) -> int:
@@ -90,11 +99,15 @@ class GemmConfig:
         return self.mma_tiles * self.tile_n // self.subtile_n
 
     def __str__(self) -> str:
-        staging = f"TMA epilogue of {self.epilogue_stages} x {self.subtile_n} columns"
+        kind = "TMA" if self.atoms.has_tma else "staged"
+        staging = f"{kind} epilogue of {self.epilogue_stages} x {self.subtile_n} columns"
+        warp_tile = f"{self.tile_m // self.warps_per_tile} x {self.per_warpgroup.tile_n}"
         parts = [
             f"{self.tile_m} x {self.tile_n} tiles",
             *["A and B swapped"] * self.swap_ab,
             *["ping-pong" + " of two warpgroups each" * (self.warpgroups == 2)] * self.pingpong,
+            *[f"{self.consumer_warps} warps of {warp_tile}"] * (not self.atoms.has_tma),
+            *[f"{self.ctas_per_sm} CTAs per SM"] * (self.ctas_per_sm > 1),
             f"{self.stages} stages",
             *[f"clusters of {self.cluster_m} x {self.cluster_n}"] * self.has_multicast,
             *[f"{self.m_tiles_per_cta} M tiles per CTA"] * (self.m_tiles_per_cta > 1),

@@ -128,9 +128,9 @@ class Estimate:
         """The time of a launch whose slowest cluster needs `compute`, and whose bytes need `dram` at the full rate."""
         config, costs = self.config, self.costs
         dram_idle = epilogue * (config.split_k > 1)  # All CTAs add their accumulators at once.
-        unthrottled = _soft_maximum(4, compute - dram_idle, dram) + dram_idle
+        unthrottled = soft_maximum(4, compute - dram_idle, dram) + dram_idle
         launch = costs.launch + costs.cluster_launch * (config.cluster_size > 1)
-        return launch + _soft_maximum(4, unthrottled, energy + costs.dram_power * dram)
+        return launch + soft_maximum(4, unthrottled, energy + costs.dram_power * dram)
 
     @staticmethod
     def side_by_side(siblings: Sequence[Estimate]) -> float:
@@ -183,7 +183,7 @@ class Estimate:
         shared, l2 = shared_bytes / costs.shared_bytes, (a.l2_bytes + b.l2_bytes) / costs.l2_bytes
         issue, one_warp = self._dequantization()
         gathered = sum(side for views, side in ((problem.a, rows), (problem.b, columns)) if views[0].gathered)
-        cycles = _soft_maximum(
+        cycles = soft_maximum(
             8,
             mmas + self._promotion_stalls() + costs.dequantizing_stall * issue,
             shared,
@@ -250,7 +250,7 @@ class Estimate:
         element = self._element(costs.staged_bytes if stages else costs.direct_bytes) + self._unstaged()
         in_sm = config.tile_m * config.tile_n * element + config.subtiles * subtile
         l2 = epilogue_l2_bytes(problem, config, self.sizes.alignments.result, costs) * busy_sms / costs.l2_bytes
-        return costs.epilogue_start + self._split_k() + _soft_maximum(4, in_sm, l2)
+        return costs.epilogue_start + self._split_k() + soft_maximum(4, in_sm, l2)
 
     def _unstaged(self) -> float:
         """One element's further time for the stores of a staged epilogue that TMA cannot address."""
@@ -339,6 +339,6 @@ def _instructions(values: Iterable[Scalar]) -> int:
     return ops + draws * DRAW_INSTRUCTIONS + others * CALL_INSTRUCTIONS
 
 
-def _soft_maximum(power: int, *times: float) -> float:
+def soft_maximum(power: int, *times: float) -> float:
     """A norm of the times. It exceeds their maximum where several are close, as limits that are close interfere."""
     return float(sum(time**power for time in times) ** (1 / power))

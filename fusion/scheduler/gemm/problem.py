@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fusion.ir.dtypes import DataType
@@ -21,7 +21,7 @@ from fusion.scheduler.device import REGISTERS_PER_SM, WARPGROUP
 from fusion.scheduler.formulas import Blockwise
 from fusion.scheduler.gemm.column_sums import ColumnSums
 from fusion.scheduler.gemm.config import WIDEST_SWIZZLE, GemmConfig
-from fusion.scheduler.gemm.dequantization import TILE_K, QuantizedWeight
+from fusion.scheduler.gemm.dequantization import FLOAT8S, TILE_K, QuantizedWeight
 from fusion.scheduler.gemm.vectors import VECTOR_WORDS, BroadcastVector, VectorTile, tile_of
 from fusion.scheduler.schedule.computes import Accumulate, Compute, Define, Store
 from fusion.scheduler.schedule.nest import Axis
@@ -156,6 +156,10 @@ class GemmProblem:
         groups = self.contraction.groups
         return groups is not None and groups.grouping.splits_k_tiles(self.tile_k)
 
+    def widens_fp8(self, config: GemmConfig) -> bool:
+        """True if threads convert FP8 operands to FP16, as the tensor cores cannot read them."""
+        return self.dtype in FLOAT8S and not config.atoms.has_fp8_mma
+
     def is_k_major(self, operand: TmaView) -> bool:
         return operand.inner not in (self.m, self.n)
 
@@ -167,6 +171,11 @@ class GemmProblem:
     def b_maps(self, config: GemmConfig, term: TermViews | None = None) -> list[TensorMap | None]:
         views = (term or self).b
         return [self._operand_map(each, config.tile_n, config.cluster_m, config.b_swizzle_width) for each in views]
+
+    def can_load(self, config: GemmConfig) -> bool:
+        """True if the tiles of all operands of all terms can be addressed."""
+        terms = None, *self.other_terms
+        return all(all(self.a_maps(config, term)) and all(self.b_maps(config, term)) for term in terms)
 
     def _operand_map(self, operand: TmaView, rows: int, multicast: int, atom: int) -> TensorMap | None:
         """The map for an operand's tiles, or None if there is none. CTAs that multicast each load a part of a box."""
@@ -187,7 +196,8 @@ class GemmProblem:
     def loads_early(self, config: GemmConfig) -> bool:
         """True if A is a steady weight, whose first k-tiles are loaded before the wait for the previous kernel."""
         is_dense = not (self.contraction.groups or self.other_terms or self.gathers or self.is_paged)
-        return config.swap_ab and is_dense and not config.has_multicast and all(each.buffer.steady for each in self.a)
+        may_start = config.atoms.has_tma and config.swap_ab and not config.has_multicast
+        return may_start and is_dense and all(each.buffer.steady for each in self.a)
 
     def loaded_n(self, config: GemmConfig) -> int:
         """The columns of B in a stage. An N-major B comes in whole swizzle atoms, which may overhang the tile."""
@@ -236,12 +246,15 @@ class GemmProblem:
 
     def staged_vectors(self, config: GemmConfig) -> list[VectorTile]:
         """The epilogue's vectors that pass through the mainloop's pipeline. Ping-pong hides their latency instead."""
-        return [] if config.pingpong or config.split_k > 1 else self._tiles(self.vectors, config)
+        can_stage = config.atoms.has_tma and config.split_k == 1 and not config.pingpong
+        return self._tiles(self.vectors, config) if can_stage else []
 
     def has_cp_async_warp(self, config: GemmConfig) -> bool:
         return not all(each.boxes for each in (*self.staged_vectors(config), *self.staged_scales(config)))
 
     def _tiles(self, vectors: tuple[BroadcastVector, ...], config: GemmConfig) -> list[VectorTile]:
+        if not config.atoms.has_tma:
+            vectors = tuple(replace(each, tma_slack=None, paged=None) for each in vectors)
         return [tile_of(each, config.tile_n if each.along_n else config.tile_m) for each in vectors]
 
     # The epilogue

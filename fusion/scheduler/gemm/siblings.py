@@ -82,6 +82,8 @@ def join(siblings: tuple[Sibling, ...], target: Target[Device]) -> dict[int, Gem
     The largest may fill the device better alone, so the others are also tried without it. A launch must replace at
     least one generated kernel, so that there are never more kernels to compile.
     """
+    if not siblings[0].alone.atoms.has_tma:  # Launch shapes and paces are those of warp-specialised kernels.
+        return {}
     by_work = sorted(range(len(siblings)), key=lambda position: -siblings[position].work)
     best, most_saved = dict[int, GemmConfig](), 0.0
     for positions in (by_work, by_work[1:])[: len(siblings) - 1]:

@@ -13,6 +13,7 @@ from fusion import DataType, ops
 from fusion.scheduler import gemm
 from fusion.scheduler.gemm.analysis import analyze
 from fusion.scheduler.gemm.candidates import fit
+from fusion.scheduler.gemm.multistage import candidates as multistage
 
 BF16 = torch.bfloat16
 
@@ -38,15 +39,27 @@ def define(program, inputs, backend="cuda", matmul="fusion", **options):
 
 
 def force(monkeypatch, config, **changes):
-    """Makes the scheduler take these tiles, on so few CTAs that each computes several."""
+    """Makes the scheduler take these tiles, on so few CTAs that each computes several.
+
+    A generation without TMA takes the nearest tiles that it has, unless `config` is one of its own.
+    """
+
+    def distance(other):
+        return abs(other.tile_m - config.tile_m) + abs(other.tile_n - config.tile_n), other.warpgroups_n
 
     def choose(formulas, sizes, target):
-        fitted = fit(analyze(formulas, config.swap_ab), config, target.device)
+        problem, device, atoms = analyze(formulas, config.swap_ab), target.device, target.atoms
+        if atoms.has_tma:
+            fitted = fit(problem, config, device)
+        elif config.atoms.has_tma:
+            fitted = min(multistage.candidates(problem, config.swap_ab, config.split_k, device, atoms), key=distance)
+        else:
+            fitted = multistage.fit(problem, dataclasses.replace(config, atoms=atoms), device)
         assert fitted is not None, f"{config} does not fit"
         few = {
             "persistent_clusters": fitted.persistent_clusters and 2,
             "raster_swizzle": 2,
-            "stages": min(fitted.stages, 3 + 9 * (config.split_k > 1)),
+            "stages": min(fitted.stages, 3 + 9 * (config.split_k > 1 or not atoms.has_tma)),
         }
         return dataclasses.replace(fitted, **few | changes)
 

@@ -38,6 +38,13 @@ INLINE u32 hidden(u32 word) {
   return word | (time & hidden_zero());
 }
 
+// Orders this thread's accesses to global memory for the whole device. Naming `memory` keeps the compiler from moving
+// accesses through that `__restrict__` pointer across the fence.
+template <class T> INLINE void fence_device(T* memory) { asm volatile("fence.acq_rel.gpu; // %0" ::"l"(memory) : "memory"); }
+
+// Adds 1 to a counter, and returns its old value.
+template <class Index> INLINE i32 atomic_increment(i32* counters, Index at) { return atomicAdd(counters + at, 1); }
+
 // Asynchronous copies
 
 // Starts to copy one word.

@@ -142,5 +142,17 @@ INLINE void send_accumulators(Shared<T> target, int offset, int cta_rank, const 
   store_words_in_block(target, offset, cta_rank, accumulator.words + at);
 }
 
+// Counts a warp in `counters[at]`, and gives all its lanes the number of warps that came before it. They then see all
+// that those warps had written to `data`.
+template <class Counters, class Index, class Data>
+INLINE void count_arrival(i32& earlier, Counters counters, Index at, Data data, int lane) {
+  fence_device(data);
+  sync_warp();
+  if (lane == 0) earlier = atomic_increment(counters, at);
+  earlier = shuffle(earlier, 0);
+  sync_warp();
+  fence_device(data);
+}
+
 // Zero, which the compiler cannot prove equal to the zero of another `number`.
 INLINE float distinct_zero(int number) { return bit_cast<float>(hidden_zero() * number); }

@@ -26,7 +26,7 @@ class DequantizingMainloop(Mainloop):
 
     def run(self, tile: WorkTile, accumulators: Accumulators) -> None:
         cta, pipeline, read = self._cta, self._pipeline, self._read
-        weights = [_Weight(cta, self._mma, tile, each) for each in self._problem.quantized]
+        weights = [WeightFragments(cta, self._mma, tile, each) for each in self._problem.quantized]
         cta.fence_operand(accumulators.results[0])
         for k_tile in cta.loop("k_tile", tile.k_tiles):
             for weight in weights:
@@ -50,7 +50,7 @@ class DequantizingMainloop(Mainloop):
         pipeline.release(self._previous_stage)
 
 
-class _Weight:
+class WeightFragments:
     """One weight's registers for one output tile.
 
     Threads load the scales of their own rows from global memory, one k-tile ahead. Each load has a variable to itself,

@@ -18,15 +18,30 @@ from fusion.lowering.tile.work_tiles import TileGrid, WorkTile
 from fusion.scheduler.gemm.config import GemmConfig
 from fusion.scheduler.gemm.groups import is_in_span
 from fusion.scheduler.gemm.problem import GemmProblem
-from fusion.scheduler.schedule.buffers import read
+from fusion.scheduler.schedule.buffers import Buffer, read
 
 
 class Epilogue:
-    def __init__(self, cta: Cta, grid: TileGrid, mma: TiledMma, problem: GemmProblem, config: GemmConfig) -> None:
+    def __init__(
+        self,
+        cta: Cta,
+        grid: TileGrid,
+        mma: TiledMma,
+        problem: GemmProblem,
+        config: GemmConfig,
+        scratch: Buffer | None = None,
+    ) -> None:
         self._cta, self._mma, self._problem, self._config = cta, mma, problem, config
         staged = problem.staged_accesses(config)
         self._subtiles = SubtileEpilogue(
-            cta, grid, mma, problem.stores, staged, subtile_n=config.subtile_n, stages=config.epilogue_stages
+            cta,
+            grid,
+            mma,
+            problem.stores,
+            staged,
+            subtile_n=config.subtile_n,
+            stages=config.epilogue_stages,
+            scratch=scratch,
         )
         self._vectors = EpilogueVectors(cta, problem, config)
         self._column_registers = self._vectors.declare_registers()
@@ -34,7 +49,8 @@ class Epilogue:
     def prefetch(self, tile: WorkTile) -> None:
         """Starts the loads of the epilogue's inputs, so that they arrive during the mainloop."""
         output = OutputTile(self._cta, tile, self._mma)
-        prefetch_inputs(output, self._problem.blockwise_inputs)
+        if self._cta.atoms.has_tma:
+            prefetch_inputs(output, self._problem.blockwise_inputs)
         self._subtiles.prefetch(output)
         groups = self._problem.contraction.groups
         self._row_ids = RowIds(output, groups) if groups and groups.row_group else None

@@ -17,7 +17,6 @@ import functools
 from fusion.ir.arithmetic import apply
 from fusion.ir.index import less, minimum
 from fusion.ir.scalar import ONE, ZERO, Scalar, as_index
-from fusion.ir.tensor import GroupedBy
 from fusion.lowering.programs.gemm.dequantizing_mainloop import DequantizingMainloop
 from fusion.lowering.programs.gemm.epilogue import Epilogue
 from fusion.lowering.programs.gemm.epilogue_vectors import EpilogueVectors
@@ -29,18 +28,16 @@ from fusion.lowering.programs.gemm.promoting_mainloop import PromotingMainloop
 from fusion.lowering.programs.gemm.resident_b import ResidentB
 from fusion.lowering.programs.gemm.scales import Scales
 from fusion.lowering.programs.gemm.terms import OtherTerms
+from fusion.lowering.programs.gemm.tile_order import tile_scheduler_of
 from fusion.lowering.simt.kernel import Kernel
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.even_shares import EvenShareScheduler
-from fusion.lowering.tile.grouped_schedulers import KGroupedScheduler, MGroupedScheduler, RowIdScheduler
 from fusion.lowering.tile.multicast import Peers
 from fusion.lowering.tile.pipeline import AcquiredStage, Pipeline, PipelineState
-from fusion.lowering.tile.schedulers import TileScheduler
 from fusion.lowering.tile.split_k import join_split_k_barriers, reduce_split_k
 from fusion.lowering.tile.warp_specialization import warp_specialized
-from fusion.lowering.tile.work_tiles import TileGrid, WorkTile
-from fusion.scheduler.gemm.config import GemmConfig
-from fusion.scheduler.gemm.problem import RESIDENT_B_STAGES, GemmProblem, GemmSchedule
+from fusion.lowering.tile.work_tiles import WorkTile
+from fusion.scheduler.gemm.problem import RESIDENT_B_STAGES, GemmSchedule
 
 FILLING_WARPS = 2
 
@@ -53,7 +50,7 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
     filling_warps = FILLING_WARPS if config.even_shares and problem.padding_tile_stores else 0
     cta = Cta(config.atoms, config.consumer_warps, 1 + has_cp_async_warp + gathering_warps + filling_warps)
     mma = cta.tiled_mma(config.warpgroups, config.mma_tiles)
-    tile_scheduler = _tile_scheduler(problem, config)
+    tile_scheduler = tile_scheduler_of(problem, config)
     operands, scales = Operands(cta, tile_scheduler.grid, problem, config), Scales(cta, problem, config)
     other_terms = OtherTerms(cta, tile_scheduler.grid, problem, config, operands)
     pipeline = Pipeline(
@@ -156,27 +153,3 @@ def build_gemm(schedule: GemmSchedule) -> Kernel:
         after_producers=lambda: join_split_k_barriers(cta, tile_scheduler.grid),
         loads_early=loads_early,
     )
-
-
-def _tile_scheduler(problem: GemmProblem, config: GemmConfig) -> TileScheduler:
-    grid = TileGrid(
-        *(problem.contraction.batch, problem.m, problem.n, problem.k),
-        *(config.tile_m, config.tile_n, problem.tile_k),
-        *(config.cluster_m, config.cluster_n, config.split_k),
-        persistent_clusters=config.persistent_clusters,
-        raster_swizzle=config.raster_swizzle,
-        m_tiles_per_cta=config.m_tiles_per_cta,
-        partitions=config.partitions,
-        tiles_in_flight=config.tiles_in_flight,
-    )
-    if (groups := problem.contraction.groups) is None:
-        return TileScheduler(grid)
-    match groups.grouping.by:
-        case GroupedBy.ROW_IDS:
-            return RowIdScheduler(grid, groups)
-        case GroupedBy.K:
-            return KGroupedScheduler(grid, groups)
-        case GroupedBy.M:
-            skips, has_vectors = bool(problem.padding_tile_stores), bool(problem.staged_vectors(config))
-            kind = EvenShareScheduler if config.even_shares else MGroupedScheduler
-            return kind(grid, groups, skips_padding_tiles=skips, least_k_tiles=int(has_vectors))

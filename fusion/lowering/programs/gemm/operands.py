@@ -19,10 +19,10 @@ from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.tma import TmaView, window_start
 
 
-class Operands:
+class OperandTiles:
     """A stage holds a tile of each A, and then a tile of each B. Two Bs form one tile, so that one MMA serves both."""
 
-    def __init__(self, cta: Cta, grid: TileGrid, problem: GemmProblem, config: GemmConfig) -> None:
+    def __init__(self, problem: GemmProblem, config: GemmConfig) -> None:
         def shape(views: Sequence[TmaView], rows: int, columns: int, swizzle_rows: int) -> TileShape:
             swizzle_rows = 0 if problem.is_k_major(views[0]) else swizzle_rows
             return TileShape(views[0].buffer.dtype, rows, columns, swizzle_rows)
@@ -36,6 +36,28 @@ class Operands:
             *self.a, self.b = allocate_stages("operand_tiles", config.stages, *a_shapes, b_shape)
         self.stage_buffer, self._problem, self._tile_n = self.a[0].buffer, problem, config.tile_n
 
+    def position(self, tile: WorkTile) -> dict[Axis, Scalar]:
+        """Where the k-tile starts. If groups start inside k-tiles, the last one ends where its group does."""
+        if not self._problem.slides:
+            return tile.origin
+        k, remaining = tile.grid.k, tile.k_tiles - tile.k_tile
+        return tile.origin | {k: span_along(k)[1] - remaining * tile.grid.tile_k}
+
+    def targets(self, stage: Scalar) -> dict[TmaView, SharedTile]:
+        """The part of a stage that each operand fills."""
+        return dict(zip((*self._problem.a, *self._problem.b), self.in_stage(stage), strict=True))
+
+    def in_stage(self, stage: Scalar) -> list[SharedTile]:
+        """The tile of each A, and then that of each B."""
+        rows, b = self._tile_n, self.b[stage]
+        return [*(a[stage] for a in self.a), *(b.window(n * rows, rows=rows) for n in range(len(self._problem.b)))]
+
+
+class Operands(OperandTiles):
+    """The tiles, with their TMA loads."""
+
+    def __init__(self, cta: Cta, grid: TileGrid, problem: GemmProblem, config: GemmConfig) -> None:
+        super().__init__(problem, config)
         maps = problem.a_maps(config), problem.b_maps(config)
         a_maps, b_maps = ([x for x in each if x and not x.view.gathered] for each in maps)
         a_k = problem.a[0].inner if problem.quantized else grid.k
@@ -70,16 +92,3 @@ class Operands:
         origin |= {x.view.inner: origin[tile.grid.k] // x.codes_per_element for x in self._problem.quantized}
         for loader in loaders:
             loader.load(targets[loader.tensor_map.view], origin, acquired.barrier, is_shared=is_shared, adjust=adjust)
-
-    def position(self, tile: WorkTile) -> dict[Axis, Scalar]:
-        """Where the k-tile starts. If groups start inside k-tiles, the last one ends where its group does."""
-        if not self._problem.slides:
-            return tile.origin
-        k, remaining = tile.grid.k, tile.k_tiles - tile.k_tile
-        return tile.origin | {k: span_along(k)[1] - remaining * tile.grid.tile_k}
-
-    def targets(self, stage: Scalar) -> dict[TmaView, SharedTile]:
-        """The part of a stage that each operand fills."""
-        a, b, rows = self._problem.a, self._problem.b, self._tile_n
-        tiles = *(each[stage] for each in self.a), *(self.b[stage].window(n * rows, rows=rows) for n in range(len(b)))
-        return dict(zip((*a, *b), tiles, strict=True))

@@ -9,25 +9,22 @@ between multiplying a slice and promoting it.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from fusion.ir.arithmetic import apply
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import less, unflatten
 from fusion.ir.scalar import FALSE, ZERO, Scalar, as_index, node
 from fusion.lowering.programs.gemm.accumulators import Accumulators
 from fusion.lowering.programs.gemm.operands import Operands
-from fusion.lowering.programs.gemm.scales import Scales
+from fusion.lowering.programs.gemm.scales import Scales, Scaling, promote
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.fragments import Element, Fragment, TiledMma
 from fusion.lowering.tile.pipeline import Pipeline
-from fusion.lowering.tile.vectors import column_value
 from fusion.lowering.tile.work_tiles import WorkTile
 from fusion.scheduler.gemm.config import GemmConfig
 from fusion.scheduler.gemm.problem import GemmProblem
-from fusion.scheduler.schedule.buffers import Buffer, load
-from fusion.scheduler.schedule.intrinsics import apply_with_fma, fusible_product
+from fusion.scheduler.schedule.buffers import Buffer
 
 
 class _Slice(NamedTuple):
@@ -37,10 +34,6 @@ class _Slice(NamedTuple):
     """Which A, if there are two."""
     m: Scalar
     column: Scalar
-
-
-Scaling: TypeAlias = Callable[[_Slice, Element], Scalar]
-"""Gives the product of A's and B's scales at an element of a slice."""
 
 
 class PromotingMainloop:
@@ -96,7 +89,7 @@ class PromotingMainloop:
             b_scales = self._load_b_scales(tile.at(k_tile))
             stage = read.stage() if waits_ahead else pipeline.wait(read)
             for block in cta.unrolled("scale_block", self._scales.blocks):
-                scaling = self._read_scales(tile.at(k_tile), stage, block, b_scales)
+                scaling = self._scales.read(self._mma, tile.at(k_tile), stage, block, b_scales)
                 for number in self._slices_of(block):
                     self._issue(number, stage)
                     with cta.when(self._is_last(number) if waits_ahead else FALSE):
@@ -124,7 +117,7 @@ class PromotingMainloop:
         def finish_k_tile(index: Scalar, *, has_next_k_tile: bool) -> None:
             k_tile, stage = cta.let("k_tile", index, tile.k_tiles), read.stage()
             for block in cta.unrolled("scale_block", self._scales.blocks):
-                scaling = self._read_scales(tile.at(k_tile), stage, block)
+                scaling = self._scales.read(self._mma, tile.at(k_tile), stage, block)
                 for number in self._slices_of(block):
                     with cta.when(self._is_last(number)):
                         read.advance()
@@ -163,12 +156,7 @@ class PromotingMainloop:
         with cta.when(self._is_last(number)):
             cta.sync_warp()  # All lanes have read their scales.
             self._pipeline.release(stage)
-
-        def promoted(e: Element) -> Scalar:
-            term = fusible_product(partial[e], scaling(part, e)) if scaling else partial[e]
-            return apply_with_fma("add", total[e], term)
-
-        cta.map(total, promoted)
+        promote(cta, total, partial, part.a, scaling)
         # The compiler may sink these additions below the next slice's MMAs, and would then spill a partial accumulator.
         with cta.when(self._has_next_slice(number)):
             cta.fence_operand(total)
@@ -178,26 +166,6 @@ class PromotingMainloop:
         problem, config = self._problem, self._config
         is_own = problem.loads_b_scales_directly(config) and not problem.producer_loads_b_scales(config)
         return self._scales.load_b(tile) if is_own else None
-
-    def _read_scales(self, tile: WorkTile, stage: Scalar, block: Scalar, b: Buffer | None = None) -> Scaling | None:
-        """Reads the thread's scales for a block of K into registers. `b` has those of B, if they are there already."""
-        cta, mma, scales = self._cta, self._mma, self._scales
-        if not scales.shapes:
-            return None
-        rows = mma.layout.rows_per_lane
-        a = cta.declare("a_scales", DataType.Float, len(self._problem.a) * mma.mma_tiles * rows)
-
-        def a_scale(number: Scalar, e: Element) -> Scalar:
-            return load(a, (number * mma.mma_tiles + e.m) * rows + e.i)
-
-        for number in cta.unrolled("a_number", len(self._problem.a)):
-            for m in cta.unrolled("m", mma.mma_tiles):
-                for i in cta.vectorized("i", rows):
-                    row = number * self._config.tile_m + mma.row(Element(m, i=i))
-                    cta.assign(a_scale(number, Element(m, i=i)), scales.vector(0, tile, stage, block)[row])
-        if b is None:
-            scales.vector(1, tile, stage, block).read_columns(b := scales.declare_b())
-        return lambda part, e: apply("mul", a_scale(part.a, e), column_value(scales.shapes[1], b, e))
 
     def _slices_of(self, block: Scalar) -> Iterator[Scalar]:
         """A loop over the slices of one block of K. It yields their numbers, which run on through the whole k-tile."""

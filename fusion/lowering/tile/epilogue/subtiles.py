@@ -27,7 +27,7 @@ from fusion.scheduler.tma import TensorMap
 class SubtileEpilogue:
     """`staged` has a tensor map, with boxes of one subtile, for each `load` and each `Store` to stage.
 
-    Without TMA, a warp has one slot whatever `stages` is, and the slots may take the room of `scratch`.
+    Without TMA, the slots may take the room of `scratch`.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class SubtileEpilogue:
         if cta.atoms.has_tma:
             self._staging = TmaStaging(self._subtiles, staged, stages, name)
         else:
-            self._staging = VectorStaging(self._subtiles, staged, name, scratch)
+            self._staging = VectorStaging(self._subtiles, staged, stages, name, scratch)
 
     def prefetch(self, output: OutputTile) -> None:
         """Before the mainloop, starts to load the inputs."""

@@ -1,13 +1,11 @@
-"""Stages an epilogue's results without TMA, so that threads store whole 16-byte vectors of whole cache lines.
+"""Stages an epilogue's subtiles without TMA, so that threads move whole 16-byte vectors of whole cache lines.
 
-    registers -> slot -> registers -> global memory
-
-Threads load the inputs themselves, as L1 keeps the rest of each line for the next load.
+input:  cp.async -> slot -> ldmatrix -> registers        result:  registers -> slot -> registers -> global memory
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from fusion.ir.arithmetic import all_of
 from fusion.ir.index import is_multiple, less
@@ -21,40 +19,65 @@ from fusion.lowering.tile.shared_tiles import SharedTile, allocate_stages
 from fusion.scheduler.device import WARP
 from fusion.scheduler.schedule.buffers import Buffer, load
 from fusion.scheduler.schedule.computes import Store
+from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.tma import TensorMap
 
 
 class VectorStaging:
-    """Each warp has one slot for each result, which may lie in the room of `scratch`."""
+    """Each warp has `stages` slots for each tensor, which may lie in the room of `scratch`.
 
-    inputs = ()
+    The mainloop may still use that room, so the inputs' copies start only with the epilogue.
+    """
 
     def __init__(
-        self, subtiles: Subtiles, staged: Mapping[Scalar | Store, TensorMap], name: str, scratch: Buffer | None
+        self,
+        subtiles: Subtiles,
+        staged: Mapping[Scalar | Store, TensorMap],
+        stages: int,
+        name: str,
+        scratch: Buffer | None,
     ) -> None:
-        self._cta, self._subtiles = subtiles.cta, subtiles
-        shapes = {x: subtiles.slot_shape(each.view) for x, each in staged.items() if isinstance(x, Store)}
-        slots = allocate_stages(name, self._cta.consumer_warps, *shapes.values(), overlays=scratch) if shapes else []
-        self.outputs = {x: each[self._cta.warp] for x, each in zip(shapes, slots, strict=True)}
+        self._cta, self._subtiles, self._stages = subtiles.cta, subtiles, stages
+        shapes = [subtiles.slot_shape(each.view) for each in staged.values()]
+        slots = allocate_stages(name, self._cta.consumer_warps * stages, *shapes, overlays=scratch) if shapes else []
+        self.inputs = {x: each for x, each in zip(staged, slots, strict=True) if isinstance(x, Scalar)}
+        self.outputs = {x: each for x, each in zip(staged, slots, strict=True) if isinstance(x, Store)}
 
     def prefetch(self, output: OutputTile) -> None:
         pass
 
     def receive(self, output: OutputTile, subtile: Scalar) -> None:
-        pass
+        cta, inputs = self._cta, {x: each for x, each in self.inputs.items() if _has_whole_vectors(output, each)}
+        if not inputs:
+            return
+        with cta.when(less(subtile, 1)):
+            for early in cta.unrolled("early", self._stages):
+                self._request(output, early, inputs)
+        cta.call(f"cp_async_wait<{self._stages - 1}>")
+        cta.sync_warp()
+        for number, (x, slots) in enumerate(inputs.items()):
+            fragment = self._subtiles.fragment(f"input{number}", subtile, x.dtype)
+            cta.copy(cta.atoms.ldmatrix, self._slot(slots, subtile), fragment)
+            output.provide(x, fragment.__getitem__)
+        cta.sync_warp()
+        self._request(output, subtile + self._stages, inputs)
 
     def store(self, output: OutputTile, subtile: Scalar, results: Mapping[Store, Fragment]) -> None:
         cta = self._cta
-        staged = {x: slot for x, slot in self.outputs.items() if _has_whole_vectors(output, slot)}
+        staged = {x: self._slot(each, subtile) for x, each in self.outputs.items() if _has_whole_vectors(output, each)}
         store_directly(output, {x: each for x, each in results.items() if x not in staged})
         if not staged:
             return
-        cta.sync_warp()  # All lanes have read the previous subtile.
+        cta.sync_warp()  # All lanes have read the slot's previous subtile.
         for store, slot in staged.items():
             cta.copy(cta.atoms.stmatrix, results[store], slot)
         cta.sync_warp()
         for store, slot in staged.items():
-            self._store_vectors(output, subtile, store, slot)
+            for place, at, is_real in self._vectors(output, subtile, slot):
+                vector = load(cta.declare("vector", slot.dtype, width := _width(slot)), ZERO)
+                cta.emit(Move(vector, place, width))
+                with cta.when(is_real):
+                    cta.emit(Move(load(store.buffer, output.tile.evaluate(store.offset, at)), vector, width))
 
     def end_tile(self) -> None:
         pass
@@ -62,22 +85,39 @@ class VectorStaging:
     def drain(self) -> None:
         pass
 
-    def _store_vectors(self, output: OutputTile, subtile: Scalar, store: Store, slot: SharedTile) -> None:
+    def _request(self, output: OutputTile, subtile: Scalar, inputs: Mapping[Scalar, SharedTile]) -> None:
+        """Commits the copies of a subtile of each input. Past the last subtile, that group is empty."""
+        cta = self._cta
+        with cta.when(less(subtile, self._subtiles.count)):
+            for x, slots in inputs.items():
+                for place, at, is_real in self._vectors(output, subtile, self._slot(slots, subtile)):
+                    source = load(x.attr, output.tile.evaluate(x.args[0], at), is_real)
+                    cta.copy(cta.atoms.cp_async_vector, source, place)
+        cta.call("cp_async_commit")
+
+    def _vectors(
+        self, output: OutputTile, subtile: Scalar, slot: SharedTile
+    ) -> Iterator[tuple[Scalar, dict[Axis, Scalar], Scalar]]:
+        """A loop over the lane's vectors: each one's place in the slot, its position, and whether the tile has it."""
         cta, tile, grid = self._cta, output.tile, output.tile.grid
-        width, corner = VECTOR_BYTES // slot.dtype.itemsize, output.warp_corner(self._subtiles.first(subtile))
+        width, corner = _width(slot), output.warp_corner(self._subtiles.first(subtile))
         count, in_line = slot.rows * slot.columns // width, (slot.swizzle_rows or slot.columns) // width
         for lap in cta.unrolled("lap", max(count // WARP, 1)):
             number = lap * WARP + cta.lane
             row, column = (number // in_line, number % in_line * width)[:: -1 if slot.swizzle_rows else 1]
             at = corner | {grid.m: corner[grid.m] + row, grid.n: corner[grid.n] + column}
-            vector = load(cta.declare("vector", slot.dtype, width), ZERO)
+            is_real = all_of((less(at[grid.m], tile.row_end), less(at[grid.n], grid.n.extent)))
             with cta.when(less(number, count)):
-                cta.emit(Move(vector, load(slot.buffer, slot.vector_at(row, column)), width))
-                with cta.when(all_of((less(at[grid.m], tile.row_end), less(at[grid.n], grid.n.extent)))):
-                    cta.emit(Move(load(store.buffer, tile.evaluate(store.offset, at)), vector, width))
+                yield load(slot.buffer, slot.vector_at(row, column)), at, is_real
+
+    def _slot(self, slots: SharedTile, subtile: Scalar) -> SharedTile:
+        return slots[self._cta.warp * self._stages + subtile % self._stages]
+
+
+def _width(slot: SharedTile) -> int:
+    return VECTOR_BYTES // slot.dtype.itemsize
 
 
 def _has_whole_vectors(output: OutputTile, slot: SharedTile) -> bool:
     """False if the tensor, or the tile's group, may end inside a vector."""
-    end = output.tile.row_end if slot.swizzle_rows else output.tile.grid.n.extent
-    return is_multiple(end, VECTOR_BYTES // slot.dtype.itemsize)
+    return is_multiple(output.tile.row_end if slot.swizzle_rows else output.tile.grid.n.extent, _width(slot))
