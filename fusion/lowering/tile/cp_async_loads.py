@@ -87,7 +87,7 @@ class CpAsyncLoader:
         if table is None:
             return self
         entries = cta.declare("entries", table.dtype, shares.laps)
-        start, end = self.spans.get(axis, (ZERO, axis.extent))
+        start, end = self._span(axis)
         with cta.when(less(start, end) if axis in self.spans else TRUE):
             for lap in cta.unrolled("lap", shares.laps):
                 line = maximum(minimum(origin[axis] + shares.line(lap), end - 1), start)
@@ -110,28 +110,42 @@ class CpAsyncLoader:
         entries = self.entries or self.looked_up(target, origin).entries
         pieces = shares.length // (shares.lanes * shares.vector)
         first, end = (ceil_div(shares.laps * pieces * each, part[1]) for each in (part[0], part[0] + 1))
+        has_line = self._line_test(shares, origin)
         for copy in cta.unrolled("copy", end - first) if first < end else ():
             lap = (first + copy) // pieces
             line, in_line = shares.line(lap), shares.in_line((first + copy) % pieces)
             at = {**origin, self.line_axis: origin[self.line_axis] + line, inner: origin[inner] + in_line}
             offset, exists = self._source(at, load(entries, lap) if entries else None)
-            tests = is_live(at[self.line_axis]), exists, *self._bounds(self.line_axis, at), *self._bounds(inner, at)
+            tests: tuple[Scalar, ...] = (
+                is_live(at[self.line_axis]),
+                exists,
+                has_line(lap),
+                less(at[inner], self._span(inner)[1]),
+            )
+            tests += tuple(less(start - 1, at[axis]) for axis, (start, _) in self.spans.items() if start is not ZERO)
             place = target.vector_at(in_line, line) if target.swizzle_rows else target.vector_at(line, in_line)
             with cta.when(less(line, shares.lines)):
                 self._copy(offset, all_of(tests), load(target.buffer, place), at[inner], shares.vector)
 
     def _copy(self, offset: Scalar, is_real: Scalar, place: Scalar, position: Scalar, vector: int) -> None:
         cta, view = self.cta, self.view
-        _, end = self.spans.get(view.inner, (ZERO, view.inner.extent))
+        _, end = self._span(view.inner)
         if is_multiple(end, vector):
             cta.copy(cta.atoms.cp_async_vector, load(view.buffer, offset, is_real), place)
         else:
             count = apply("where", is_real, minimum(end - position, as_index(vector)), ZERO)
             cta.copy(cta.atoms.cp_async_prefix, load(view.buffer, offset), place, count=count)
 
-    def _bounds(self, axis: Axis, at: Mapping[Axis, Scalar]) -> tuple[Scalar, ...]:
-        start, end = self.spans.get(axis, (ZERO, axis.extent))
-        return TRUE if start is ZERO else less(start - 1, at[axis]), less(at[axis], end)
+    def _span(self, axis: Axis) -> tuple[Scalar, Scalar]:
+        return self.spans.get(axis, (ZERO, axis.extent))
+
+    def _line_test(self, shares: _Shares, origin: Mapping[Axis, Scalar]) -> Callable[[Scalar], Scalar]:
+        """Tests that a lap's line is before the end. All laps compare one register with constants, and not one each."""
+        left = self._span(self.line_axis)[1] - origin[self.line_axis] - shares.line(ZERO)
+        if less((shares.laps - 1) * shares.lines_per_lap, left) is TRUE:
+            return lambda _: TRUE
+        self.cta.assign(register := self.cta.counter("lines_left"), left)
+        return lambda lap: less(lap * shares.lines_per_lap, register)
 
     def _source(self, at: Mapping[Axis, Scalar], entry: Scalar | None) -> tuple[Scalar, Scalar]:
         """The offset of the element `at`, and a test that fails if the table's `entry` stands for a row of zeros."""
