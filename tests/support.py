@@ -27,6 +27,11 @@ def target_gpu():
     return current_gpu(checked_arch(None))
 
 
+def need_clusters():
+    if target_gpu().max_cluster == 1:
+        pytest.skip("clusters need sm_90 or later")
+
+
 def nvrtc_arch():
     """What NVRTC compiles the kernels of the described GPU for."""
     gpu = described_gpu(checked_arch(None))

@@ -1,4 +1,7 @@
+import re
+
 import pytest
+from support import need_clusters
 
 from fusion.ir.passes import specialize
 
@@ -12,6 +15,8 @@ def force(monkeypatch):
     asked = []
 
     def set_params(scheduler, params, *, all_passes=False):
+        if re.search("cluster=[2-8]", repr(params)):
+            need_clusters()
         heuristic = scheduler.choose
 
         def choose(formulas, sizes, target):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from graphs import Compiled
-from support import Backend, close
+from support import target_gpu, Backend, close
 
 from fusion.ir import DataType, primitives
 from fusion.ir.graph import Output
@@ -65,7 +65,8 @@ def test_embedding_backward(backend, width):
     close(*compiled(tokens, gradient), expected)
     if backend.generates_kernels:
         _, adding, _ = compiled.kernels(tokens, gradient)
-        assert ("atomic_add_vector<4>" in adding.source) if width == 256 else ("x 1 elements" in adding.schedule)
+        is_vector = width == 256 and target_gpu().has_vector_atomics
+        assert ("atomic_add_vector<4>" in adding.source) if is_vector else ("x 1 elements" in adding.schedule)
 
 
 def updated(cache, positions, new, op=None):

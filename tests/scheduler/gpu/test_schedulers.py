@@ -396,9 +396,8 @@ def test_block_quantization(backend, block_rows):
     check(backend, program, reference, torch.randn(48, 384).bfloat16())
 
 
-def compiled_for(capability, monkeypatch, program, *inputs):
-    monkeypatch.setattr("fusion.backends.cuda.archs.H100", replace(H100, name="another GPU", capability=capability))
-    return define(fusion.FusionDefinition(), program, inputs).explain(inputs, backend="cuda").kernels
+def compiled_for(capability, program, *inputs):
+    return define(fusion.FusionDefinition(arch="sm_{}{}".format(*capability)), program, inputs).explain(inputs, backend="cuda").kernels
 
 
 CAPABILITIES = [(8, 0), (8, 9), (10, 0), (12, 0)]
@@ -410,31 +409,31 @@ ANY_GPU = ["inner three warps", "inner split", "outer cached", "outer split"]
     [*itertools.product(CAPABILITIES, ANY_GPU), ((10, 0), "inner cluster"), ((12, 0), "inner cluster")],
     ids=str,
 )
-def test_reductions_compile_for_other_gpus(force, monkeypatch, capability, form):
+def test_reductions_compile_for_other_gpus(force, capability, form):
     def program(ops, x):
         return [ops.cast(softmax(ops, x)[0], DataType.Float8_e4m3fn)]
 
     scheduler, params, length = FORMS[form]
     force(scheduler, params)
-    kernels = compiled_for(capability, monkeypatch, program, rows_for(scheduler, torch.empty(37, length).bfloat16()))
+    kernels = compiled_for(capability, program, rows_for(scheduler, torch.empty(37, length).bfloat16()))
     assert kernels[0].scheduler == scheduler.NAME
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES, ids=str)
-def test_the_other_schedulers_compile_for_other_gpus(monkeypatch, capability):
+def test_the_other_schedulers_compile_for_other_gpus(capability):
     x = torch.empty(64, 64, dtype=torch.bfloat16)
     for program, other, scheduler in (
         (lambda ops, a, b: [ops.tanh(ops.add(a, b))], x, pointwise),
         (lambda ops, a, b: [ops.add(a, b)], x.T, transpose),
         (both_ways, x, inner_outer),
     ):
-        assert compiled_for(capability, monkeypatch, program, x, other)[0].scheduler == scheduler.NAME
+        assert compiled_for(capability, program, x, other)[0].scheduler == scheduler.NAME
 
 
 @pytest.mark.parametrize("program", [lambda ops, x, _: softmax(ops, x), both_ways], ids=["inner", "inner_outer"])
-def test_a_long_row_needs_no_cluster_before_hopper(monkeypatch, program):
+def test_a_long_row_needs_no_cluster_before_hopper(program):
     x = torch.empty(4, 1 << 17)
-    assert not any("CLUSTER" in kernel.source for kernel in compiled_for((8, 9), monkeypatch, program, x, x))
+    assert not any("CLUSTER" in kernel.source for kernel in compiled_for((8, 9), program, x, x))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import close, target_gpu
+from support import close, need_clusters
 
 from fusion import DataType, MemoryType
 from fusion import ParallelType as P
@@ -32,8 +32,8 @@ def bind(tensor, *bindings):
     ],
 )
 def test_a_whole_tensor_is_reduced_with_blocks_that_have_no_element(backend, bindings, op):
-    if P.cluster in bindings and target_gpu().max_cluster == 1:
-        pytest.skip("clusters need sm_90")
+    if P.cluster in bindings:
+        need_clusters()
     with backend.define() as fd:
         x = fd.define_tensor([-1, -1], contiguity=True, dtype=DataType.Int)
         fd.add_output(y := getattr(fd.ops, op)(x, [0, 1]))

@@ -41,7 +41,7 @@ def tiled(tensor, rows, columns):
 
 
 @on_kernel_backends
-@pytest.mark.usefixtures("hopper")
+@pytest.mark.hopper_only("TMA in schedules by hand")
 class TestResults:
     def test_tma_loads_a_swizzle_and_a_grid_reduction(self, backend):
         fd, x = define_column_sum(backend.name), torch.randn(700, 72)
