@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import races
+from benchmarks.archs import add_arch_option
 from benchmarks.costs.fit import fit
 from benchmarks.costs.measure import measure
 from benchmarks.costs.problems import FAMILIES
@@ -15,7 +16,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.costs", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    add = commands.add_parser("measure", help="time candidates on a Hopper GPU").add_argument
+    add_arch_option(measuring := commands.add_parser("measure", help="time candidates on a GPU"))
+    add = measuring.add_argument
     add("--json", type=Path, required=True, metavar="PATH", help="write the times here after every problem")
     add("--budget", type=float, default=220, metavar="SECONDS", help="start nothing after this time (default: 220)")
     add("--seed", type=int, default=random.randrange(1_000_000), help="of the problems; default: a new one")

@@ -14,6 +14,7 @@ from torch import Tensor
 from benchmarks import races
 from benchmarks.costs.problems import Problem
 from benchmarks.costs.programs import Defined
+from fusion.backends.cuda.target import gpu_target
 from fusion.gemm.calls import prepared_by
 from fusion.ir.evaluate import Evaluator
 from fusion.runtime import Report
@@ -60,7 +61,10 @@ class Forced:
         """Compiles the kernel, and runs nothing. Raises unless one GEMM kernel is all that a call launches."""
         with self._forcing():
             report = self._explain(arguments)
-        if (kernels := [each.scheduler for each in report.kernels]) != [gemm.NAME] or report.fallbacks:
+        kernels = [each.scheduler for each in report.kernels]
+        # Without clusters, a small kernel first clears the counters of split-K.
+        clears = ["pointwise"] * any("split-K" in each.schedule for each in report.kernels)
+        if kernels not in ([gemm.NAME], [*clears, gemm.NAME]) or report.fallbacks:
             raise RuntimeError(f"one GEMM kernel was expected, but the plan has {[*kernels, *report.fallbacks]}")
         return report
 
@@ -94,7 +98,7 @@ class Search:
     def described(problem: Problem, device: Device) -> "Search":
         """The search for a GPU that need not be present. No tensor's memory is filled."""
         search = Search.of(problem, problem.case.arguments("cpu", filled=False), "cuda")
-        return replace(search, target=replace(search.target, device=device))
+        return replace(search, target=gpu_target(device))
 
     def with_costs(self, costs: CostModel) -> "Search":
         return replace(self, target=replace(self.target, costs=costs))
@@ -105,8 +109,7 @@ class Search:
 
     def estimate(self, config: GemmConfig) -> Estimate:
         sizes = self.problem.sizes._replace(alignments=gemm.alignments(self.formulas, self.sizes))
-        sizes = sizes.for_kernel(config.swap_ab)
-        return Estimate(analyze(self.formulas, config.swap_ab), config, sizes, self.target.device, self.target.costs)
+        return gemm.estimate(analyze(self.formulas, config.swap_ab), config, sizes, self.target)
 
     def worth_timing(self, best: int, others: int, source: random.Random) -> list[GemmConfig]:
         """The `best` first choices of the scheduler, and then `others` that differ in kind as far as they can."""
@@ -121,6 +124,6 @@ def _spread(ranked: Sequence[GemmConfig], count: int, source: random.Random) -> 
     kinds: dict[Hashable, list[GemmConfig]] = {}
     for x in ranked:
         kind = x.mma_tiles, x.warpgroups, x.pingpong, x.swap_ab, x.cluster_m, x.cluster_n, x.split_k
-        kinds.setdefault(kind, []).append(x)
+        kinds.setdefault((*kind, x.warpgroups_n, x.ctas_per_sm), []).append(x)
     places = {x: (place, source.random()) for members in kinds.values() for place, x in enumerate(members)}
     return sorted(places, key=places.__getitem__)[:count]

@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.costs.problems import FAMILIES, Problem
 from benchmarks.costs.records import Timings
 from benchmarks.costs.regression import Model, refit
-from fusion.scheduler.cost_model import HOPPER_COSTS, units
+from fusion.scheduler.cost_model import units
 
 HELD_OUT = 3
 """One problem in this many is kept from the fit."""
@@ -102,7 +102,10 @@ def fit(options: argparse.Namespace) -> None:
     fitted = [each for each in problems if not is_held_out(each.search.problem)]
     if not held_out or {each.device for each in held_out} - {each.device for each in fitted}:
         sys.exit(f"{len(problems)} timed problems are too few to fit some and to hold out others")
-    before = Model.with_best_clocks(HOPPER_COSTS, fitted)
+    costs, *others = {each.search.target.costs for each in problems}
+    if others:
+        sys.exit("Hopper and the other generations have constants of their own, so their runs must be fitted apart")
+    before = Model.with_best_clocks(costs, fitted)
     after, known = refit(fitted, before)
 
     families = {name: [each for each in held_out if each.search.problem.family == name] for name in FAMILIES}

@@ -42,7 +42,8 @@ class Timings:
             return None
         device = Device(**record["device"] | {"capability": tuple(record["device"]["capability"])})
         search = Search.described(Problem(**record["problem"]), device)
-        return Timings(search, [search.estimate(GemmConfig(**x["config"])) for x in timed], [x["us"] for x in timed])
+        configs = (GemmConfig(**x["config"], atoms=search.target.atoms) for x in timed)
+        return Timings(search, [*map(search.estimate, configs)], [x["us"] for x in timed])
 
     @property
     def device(self) -> str:

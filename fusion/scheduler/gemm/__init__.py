@@ -185,7 +185,7 @@ def _best_for_range(formulas: Formulas, best: GemmConfig, top: Sizes, target: Ta
 
     def mean_cycles(config: GemmConfig) -> float:
         problem = _problem(formulas, config.swap_ab)
-        return statistics.geometric_mean(_estimate(problem, config, each, target).total() for each in samples)
+        return statistics.geometric_mean(estimate(problem, config, each, target).total() for each in samples)
 
     others = (_best(formulas, each, target, [best.split_k]).config for each in samples[:2])
     return min((best, *others), key=mean_cycles)
@@ -221,7 +221,7 @@ def _ranked(formulas: Formulas, sizes: Sizes, target: Target[Device], split_ks: 
     """
     shapes = list(_shapes(formulas, sizes, target, split_ks))
     heap = sorted(
-        (_needs_too_many_sms(shape, sizes, target.device), _estimate(problem, shape, sizes, target).lower_bound(), n)
+        (_needs_too_many_sms(shape, sizes, target.device), estimate(problem, shape, sizes, target).lower_bound(), n)
         for n, (problem, shape) in enumerate(shapes)
     )
     fitted: dict[int, _Scored] = {}
@@ -249,10 +249,10 @@ def _shapes(
 
 def _score(problem: GemmProblem, shape: GemmConfig, sizes: Sizes, target: Target[Device]) -> _Scored | None:
     config = fit(problem, shape, target.device) if shape.atoms.has_tma else shape
-    return None if config is None else _Scored(_estimate(problem, config, sizes, target).total(), config)
+    return None if config is None else _Scored(estimate(problem, config, sizes, target).total(), config)
 
 
-def _estimate(problem: GemmProblem, config: GemmConfig, sizes: Sizes, target: Target[Device]) -> Estimate:
+def estimate(problem: GemmProblem, config: GemmConfig, sizes: Sizes, target: Target[Device]) -> Estimate:
     assert target.costs is not None
     kind = Estimate if config.atoms.has_tma else MultistageEstimate
     return kind(problem, config, sizes.for_kernel(config.swap_ab), target.device, target.costs)
@@ -260,7 +260,7 @@ def _estimate(problem: GemmProblem, config: GemmConfig, sizes: Sizes, target: Ta
 
 @functools.lru_cache(maxsize=4096)
 def _with_tile_order(formulas: Formulas, config: GemmConfig, sizes: Sizes, target: Target[Device]) -> GemmConfig:
-    return with_tile_order(_estimate(_problem(formulas, config.swap_ab), config, sizes, target))
+    return with_tile_order(estimate(_problem(formulas, config.swap_ab), config, sizes, target))
 
 
 def _needs_too_many_sms(config: GemmConfig, sizes: Sizes, device: Device) -> bool:
@@ -339,5 +339,5 @@ def _fine_class(axis: Axis, sizes: Evaluator) -> int:
 def _is_worth_a_kernel(bare: Formulas, fine: Sizes, coarse: Sizes, target: Target[Device]) -> bool:
     """With few waves, the tiles that suit the largest size of a class may leave much of the device idle at another."""
     shared = _choose(bare, coarse, target).config
-    cycles = _estimate(_problem(bare, shared.swap_ab), shared, fine, target).total()
+    cycles = estimate(_problem(bare, shared.swap_ab), shared, fine, target).total()
     return cycles > WORTH_A_KERNEL * _choose(bare, fine, target).cycles
