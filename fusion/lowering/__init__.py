@@ -24,6 +24,7 @@ from fusion.lowering.simt.unrolling import limit_unrolling
 from fusion.lowering.simt.unswitch import unswitch
 from fusion.lowering.simt.vectorize import vectorize
 from fusion.lowering.simt.wrapping import select_wrapped_rows
+from fusion.lowering.tile.immediates import split_immediates
 from fusion.lowering.tile.instructions import check_shared_memory, select_instructions
 from fusion.scheduler.attention.config import AttentionSchedule
 from fusion.scheduler.gemm.problem import GemmSchedule
@@ -54,7 +55,14 @@ SM80_PASSES = tuple(each for each in GPU_PASSES if each is not insert_griddepcon
 # A CPU's block is one thread, and its compiler makes the vectors.
 CPU_PASSES = (index_accesses, add_predicates, lower_block_scans, unswitch, narrow_comparisons)
 # A tile program places its own guards and barriers. Unswitching and vectors are for its threads' own accesses.
-TILE_PASSES = (check_shared_memory, select_instructions, unswitch, vectorize, insert_griddepcontrol_wait)
+TILE_PASSES = (
+    check_shared_memory,
+    select_instructions,
+    unswitch,
+    vectorize,
+    split_immediates,
+    insert_griddepcontrol_wait,
+)
 
 
 def lower(schedule: Schedule, simt_passes: Sequence[Pass]) -> Kernel:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from fusion.ir.arithmetic import cast
@@ -86,6 +87,10 @@ class Cta(Builder):
 
     def tiled_mma(self, warpgroups: int, mma_tiles: int = 1) -> TiledMma:
         return TiledMma(self.atoms.mma_ss, warpgroups, mma_tiles, self.warp, self.lane)
+
+    def warp_tiled_mma(self, warps: int, mma_tiles: int = 1) -> TiledMma:
+        """`mma.sync` needs no warpgroup, so any number of warps may divide the rows. Further warps have them again."""
+        return TiledMma(replace(self.atoms.mma_ss, warps=warps), 1, mma_tiles, self.warp, self.lane)
 
     def fragment(self, name: str, mma: TiledMma, columns: int, dtype: DataType = DataType.Float) -> Fragment:
         """Registers for all the rows of a tile, in the accumulator's layout. They start as zeros."""

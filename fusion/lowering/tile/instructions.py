@@ -11,6 +11,7 @@ from fusion.lowering.simt.kernel import (
     Declare,
     Effect,
     Kernel,
+    Move,
     Statement,
     TileStatement,
     loops,
@@ -39,7 +40,8 @@ def check_shared_memory(kernel: Kernel) -> Kernel:
     """Refuses a program that reads a shared tile which no warp ever writes. On a GPU, that would go unnoticed."""
     typed = [each for each in statements(kernel.body) if isinstance(each, TileStatement)]
     assigned = (place.attr for each in statements(kernel.body) if isinstance(each, Assign) for place in each.places)
-    written = {*assigned, *(buffer for each in typed for buffer in each.writes)}
+    moved = (each.target.attr for each in statements(kernel.body) if isinstance(each, Move))
+    written = {*assigned, *moved, *(buffer for each in typed for buffer in each.writes)}
     for buffer in (buffer for each in typed for buffer in each.reads):
         if buffer.memory is SHARED and buffer not in written:
             raise TileError(f"{buffer} is read, but never written")

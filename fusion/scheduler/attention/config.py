@@ -13,12 +13,15 @@ from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.schedule.stages import Schedule
 
 MMA_M, MMA_K = HOPPER.mma_ss.m, 16
+WARP_ROWS = HOPPER.mma_ss.accumulator.rows
+COLUMN_STAGES = 2
+"""A multi-stage kernel keeps the values by column of one visit and of the next."""
 WIDEST_PANEL = 64
 """The number of 16-bit elements in a row of the widest swizzle pattern."""
 
 
 def padded(dim: int) -> int:
-    """The columns of a head's tile in shared memory. TMA fills those past the head dim with zeros."""
+    """The columns of a head's tile in shared memory. Those past the head dim are loaded as zeros."""
     return round_up(dim, 32)
 
 
@@ -55,13 +58,21 @@ class AttentionConfig:
     score_stages: int = 0
     """The number of tiles of a bias or a mask that shared memory holds. With none, threads load their own elements."""
     stages_results: bool = True
-    """True if results leave through shared memory by TMA. Otherwise threads store them."""
+    """True if results leave through shared memory, in whole rows. Otherwise threads store their own elements."""
+    mma_tiles: int = 1
+    """The MMA tiles of each warp. With two, `mma.sync` uses each fragment of a streamed operand twice."""
+    ctas_per_sm: int = 1
     order: TileOrder = TileOrder()
     atoms: Atoms = field(default=HOPPER, hash=False, repr=False)
 
     @property
+    def warps(self) -> int:
+        """The warps that multiply."""
+        return self.tile_queries // (WARP_ROWS * self.mma_tiles)
+
+    @property
     def warpgroups(self) -> int:
-        return self.tile_queries // MMA_M
+        return self.warps // self.atoms.mma_ss.warps
 
     @property
     def can_stage_scores(self) -> bool:
@@ -70,8 +81,10 @@ class AttentionConfig:
 
     def __str__(self) -> str:
         tiles = f"{self.tile_queries} queries x {self.tile_keys} keys"
+        warps = [f"{self.warps} warps of mma.sync"] * (not self.atoms.has_tma)
+        stages = f"{self.stages} stage{'s' * (self.stages > 1 or self.atoms.has_tma)}"
         staged = ["bias or mask by TMA"] * bool(self.score_stages)
-        return ", ".join([tiles, f"{self.stages} stages", *staged, *self._features(), str(self.order)])
+        return ", ".join([tiles, *warps, stages, *staged, *self._features(), str(self.order)])
 
     def _features(self) -> list[str]:
         return []
@@ -79,7 +92,7 @@ class AttentionConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ForwardConfig(AttentionConfig):
-    """A CTA holds a tile of queries, 64 for each warpgroup, and streams keys and values."""
+    """A CTA holds a tile of queries, and streams keys and values."""
 
     skips_rescaling: bool = False
     """True if a warp in which no row's maximum has grown skips rescaling its total. That pays on long, wide rows."""
@@ -87,7 +100,6 @@ class ForwardConfig(AttentionConfig):
     """True if the queries of all the heads that share a key head are rows of one tile."""
     splits: int = 1
     """The number of CTAs that share the keys of one tile of queries. A second kernel joins their results."""
-    ctas_per_sm: int = 1
 
     @property
     def can_stage_scores(self) -> bool:
@@ -100,25 +112,28 @@ class ForwardConfig(AttentionConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class BackwardConfig(AttentionConfig):
-    """A CTA of two warpgroups holds a tile of keys and values, and streams queries and the output's gradient."""
+    """A CTA holds a tile of keys and values, and streams queries and the output's gradient."""
 
     adds_dq: bool = True
     """True if it also adds its part of the queries' gradient to an FP32 workspace, in no fixed order."""
     head_splits: int = 1
     """The number of CTAs that share the query heads of one key head. A second kernel adds up their results."""
+    parts: int = 1
+    """The number of warps that have the same keys. They divide the scores' queries, and the gradients' head dim."""
 
     @property
-    def warpgroups(self) -> int:
-        return 2
+    def warps(self) -> int:
+        return self.tile_keys // (WARP_ROWS * self.mma_tiles) * self.parts
 
     @property
     def shares_keys(self) -> bool:
-        """True if both warpgroups have the same 64 keys, and each has half of the head dim of their gradients."""
-        return self.tile_keys == MMA_M
+        """True if each warp needs the scores of others, so that all scores pass through shared memory."""
+        return self.parts > 1
 
     def _features(self) -> list[str]:
         return [
-            "dQ by bulk reduce-add" if self.adds_dq else "no dQ",
+            *[f"{self.parts} warps for each key"] * (self.shares_keys and not self.atoms.has_tma),
+            f"dQ by {'bulk reduce-add' if self.atoms.has_tma else 'atomics'}" if self.adds_dq else "no dQ",
             *[f"query heads split {self.head_splits} ways"] * (self.head_splits > 1),
         ]
 

@@ -1,4 +1,4 @@
-"""The registers and the shared memory that an attention kernel's tiles take."""
+"""The registers and the shared memory that the tiles of a warp-specialised attention kernel take."""
 
 from __future__ import annotations
 
@@ -32,10 +32,13 @@ def head_dims(f: AttentionFormulas) -> tuple[int, int]:
 
 def fits(f: AttentionFormulas, config: AttentionConfig, device: Device) -> bool:
     inputs = score_inputs(f, is_transposed=isinstance(config, BackwardConfig))
-    ctas = config.ctas_per_sm if isinstance(config, ForwardConfig) else 1
-    registers = TILE_REGISTERS_OF_TWO_CTAS if ctas > 1 else TILE_REGISTERS[config.warpgroups]
-    room = (device.shared_bytes + RESERVED_BYTES) // ctas - RESERVED_BYTES - BARRIER_BYTES
+    registers = TILE_REGISTERS_OF_TWO_CTAS if config.ctas_per_sm > 1 else TILE_REGISTERS[config.warpgroups]
+    room = shared_bytes_for_each(config.ctas_per_sm, device) - BARRIER_BYTES
     return _registers(f, config, inputs) <= registers and _shared_bytes(f, config, inputs) <= room
+
+
+def shared_bytes_for_each(ctas_per_sm: int, device: Device) -> int:
+    return (device.shared_bytes + RESERVED_BYTES) // ctas_per_sm - RESERVED_BYTES
 
 
 def _registers(f: AttentionFormulas, config: AttentionConfig, inputs: ScoreInputs) -> float:
@@ -49,8 +52,7 @@ def _registers(f: AttentionFormulas, config: AttentionConfig, inputs: ScoreInput
     if isinstance(config, ForwardConfig):
         total, columns, score_bytes = value_dim, config.tile_keys, 4 + ITEMSIZE
     elif isinstance(config, BackwardConfig):
-        parts = 1 + config.shares_keys
-        total, columns, score_bytes = (dim + value_dim) // parts, config.tile_queries // parts, 4 + 4
+        total, columns, score_bytes = (dim + value_dim) // config.parts, config.tile_queries // config.parts, 4 + 4
     else:
         total, columns, score_bytes = dim, config.tile_keys, 4 + 4
     # A backward kernel's inputs for each score may spill, as its smallest tile has no room for all of them.

@@ -8,15 +8,15 @@ from dataclasses import replace
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.evaluate import Evaluator
 from fusion.scheduler.access import size_class
-from fusion.scheduler.attention import workspaces
+from fusion.scheduler.attention import heuristics, multistage_heuristics, workspaces
 from fusion.scheduler.attention.config import (
     AttentionConfig,
     AttentionSchedule,
     BackwardConfig,
     ForwardConfig,
 )
+from fusion.scheduler.attention.division import Sizes
 from fusion.scheduler.attention.formulas import D_QUERY, INSIDE, SCORE, AttentionFormulas
-from fusion.scheduler.attention.heuristics import Sizes, best_config, neighbours
 from fusion.scheduler.device import Device
 from fusion.scheduler.formulas import Formulas
 from fusion.scheduler.schedule.computes import Define
@@ -32,11 +32,15 @@ def accept(formulas: AttentionFormulas) -> None:
 
 
 def choose(formulas: AttentionFormulas, sizes: Evaluator, target: Target[Device]) -> AttentionConfig:
-    return best_config(formulas, _sizes(formulas, sizes), target.device)
+    assert target.atoms is not None
+    if target.atoms.has_tma:
+        return heuristics.best_config(formulas, _sizes(formulas, sizes), target.device)
+    return multistage_heuristics.best_config(formulas, _sizes(formulas, sizes), target.device, target.atoms)
 
 
 def candidates(formulas: AttentionFormulas, sizes: Evaluator, target: Target[Device]) -> Iterator[AttentionConfig]:
     yield (chosen := choose(formulas, sizes, target))
+    neighbours = heuristics.neighbours if chosen.atoms.has_tma else multistage_heuristics.neighbours
     yield from neighbours(formulas, chosen, _sizes(formulas, sizes), target.device)
 
 
@@ -66,7 +70,7 @@ def _backward(f: AttentionFormulas, config: BackwardConfig) -> Scheduled:
     zeroed, uncaptured = [each.buffer for each in f.gradients.captured], replace(f.gradients, captured=())
     rest: list[Formulas | AttentionFormulas] = []
     if config.adds_dq:
-        f, sums, rounding = workspaces.with_summed_query_gradient(f, config.tile_queries)
+        f, sums, rounding = workspaces.with_summed_query_gradient(f, config)
         zeroed, rest = [*zeroed, sums], [*rounding]
     elif d_query := f.store_of(D_QUERY):
         rest.append(replace(f, stores=(d_query,), gradients=uncaptured))
@@ -91,7 +95,6 @@ def _kernel(title: str, f: AttentionFormulas, config: AttentionConfig) -> Attent
     modifiers = (Define(x.attr, each) for x, each in ((SCORE, f.score), (INSIDE, f.mask)))
     stage = Stage(Nest.over(f.batch, f.head, f.query, f.key), (*modifiers, *f.stores, *captured))
     operands = f.q, f.k, f.v, *([f.gradients.d_output] if f.gradients else [])
-    min_blocks = config.ctas_per_sm if isinstance(config, ForwardConfig) else 1
     return AttentionSchedule(
-        [stage], str(config), min_blocks, operands=operands, title=title, formulas=f, config=config
+        [stage], str(config), config.ctas_per_sm, operands=operands, title=title, formulas=f, config=config
     )

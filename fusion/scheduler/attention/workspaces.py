@@ -10,7 +10,7 @@ from fusion.ir.arithmetic import Rewriter, apply, substitute
 from fusion.ir.dtypes import DataType
 from fusion.ir.index import ceil_divide, flatten, product, unflatten
 from fusion.ir.scalar import ONE, Scalar, as_index
-from fusion.scheduler.attention.config import split_axis
+from fusion.scheduler.attention.config import BackwardConfig, split_axis
 from fusion.scheduler.attention.formulas import D_KEY, D_QUERY, D_VALUE, LOG_SUM, OUTPUT, ROW_MAX, AttentionFormulas
 from fusion.scheduler.attention.softmax import FLOAT_ONE, FLOAT_ZERO, MINUS_INFINITY, add, fma, mul, sub, where
 from fusion.scheduler.formulas import Formulas
@@ -52,13 +52,17 @@ def with_split_heads(f: AttentionFormulas, splits: int) -> tuple[AttentionFormul
 
 
 def with_summed_query_gradient(
-    f: AttentionFormulas, tile_queries: int
+    f: AttentionFormulas, config: BackwardConfig
 ) -> tuple[AttentionFormulas, Buffer, list[Formulas]]:
-    """Makes CTAs add to a workspace, which must start as zeros, and gives the kernel that scales and rounds it."""
+    """Makes CTAs add to a workspace, which must start as zeros, and gives the kernel that scales and rounds it.
+
+    For atomics, a block's even queries come before its odd ones, so that one instruction of a warp adds to one line.
+    """
+    tile_queries, q, d = config.tile_queries, f.query.index, f.dim.index
+    row = q % BLOCK_ROWS if config.atoms.has_tma else q % 2 * (BLOCK_ROWS // 2) + q // 2 % (BLOCK_ROWS // 2)
     blocks = ceil_divide(f.query.extent, tile_queries) * (tile_queries // BLOCK_ROWS), f.dim.extent // BLOCK_COLUMNS
     shape = f.batch.extent, f.head.extent, *blocks, as_index(BLOCK_ROWS), as_index(BLOCK_COLUMNS)
-    q, d = f.query.index, f.dim.index
-    index = f.batch.index, f.head.index, q // BLOCK_ROWS, d // BLOCK_COLUMNS, q % BLOCK_ROWS, d % BLOCK_COLUMNS
+    index = f.batch.index, f.head.index, q // BLOCK_ROWS, d // BLOCK_COLUMNS, row, d % BLOCK_COLUMNS
     sums = Store(Buffer("d_query_sums", DataType.Float, GLOBAL, product(shape)), flatten(index, shape), D_QUERY)
     rounding = _finish(f, f.queries.axes, {D_QUERY: mul(load(sums.buffer, sums.offset), f.scale)})
     stores = tuple(sums if each is f.store_of(D_QUERY) else each for each in f.stores)

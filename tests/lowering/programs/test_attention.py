@@ -7,7 +7,7 @@ import pytest
 import torch
 from attention_cases import FLOAT, MASKS, Case, assert_close
 from graphs import Compiled
-from support import long, nvrtc_arch
+from support import long, nvrtc_arch, target_gpu
 
 from fusion.backends.cuda import nvrtc
 from fusion.ir import attention as ir
@@ -47,8 +47,8 @@ DECODING = Case(batch=2, heads=8, key_heads=2, queries=1, keys=1500, dim=128)
 )
 def test_against_fp64(hopper, case, features):
     case.check(hopper)
-    schedules = "\n".join(case.schedules(hopper)) if features else ""
-    assert [each for each in features if each not in schedules] == [], schedules
+    schedules = "\n".join(case.schedules(hopper)) if target_gpu().has_wgmma and features else None
+    assert schedules is None or [each for each in features if each not in schedules] == [], schedules
 
 
 @pytest.mark.parametrize(

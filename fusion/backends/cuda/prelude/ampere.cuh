@@ -8,6 +8,24 @@ template <class T> INLINE u32 shared_address(Shared<T> array, int offset) {
   return u32(__cvta_generic_to_shared(array)) + offset * int(sizeof(T));
 }
 
+// An offset whose `immediate` is a constant once loops are unrolled. The compiler cannot see into the rest, so accesses
+// that have the same rest share one register for their address.
+template <class Index> struct SplitOffset { Index rest, immediate; };
+
+template <class A, class B> INLINE auto split_offset(A rest, B immediate) { return SplitOffset<decltype(rest + immediate)>{rest, immediate}; }
+
+template <class T, class Index> INLINE u32 shared_address(Shared<T> array, SplitOffset<Index> offset) {
+  u32 address = shared_address(array, offset.rest);
+  asm("" : "+r"(address));
+  return address + int(offset.immediate) * int(sizeof(T));
+}
+
+template <class T, class Index> INLINE T* operator+(T* memory, SplitOffset<Index> offset) {
+  if constexpr (sizeof(Index) == 8) asm("" : "+l"(offset.rest));
+  else asm("" : "+r"(offset.rest));
+  return memory + offset.rest + offset.immediate;
+}
+
 // Threads
 
 INLINE void sync_warp() { __syncwarp(); }
@@ -45,6 +63,11 @@ template <class T> INLINE void fence_device(T* memory) { asm volatile("fence.acq
 // Adds 1 to a counter, and returns its old value.
 template <class Index> INLINE i32 atomic_increment(i32* counters, Index at) { return atomicAdd(counters + at, 1); }
 
+// Starts a load at this very point. ptxas would sink an ordinary one past barriers to its first use, which then waits.
+template <class T, class Index> INLINE void load_early(T& value, const T* source, Index offset) {
+  value = bit_cast<T>(Bits<T>(*reinterpret_cast<const volatile Bits<T>*>(source + offset)));
+}
+
 // Asynchronous copies
 
 // Starts to copy one word.
@@ -53,13 +76,15 @@ template <class T, class Index> INLINE void cp_async_word(Shared<T> target, int 
 }
 
 // Like `cp_async_word`, for 16 bytes that bypass L1. Unless `is_real`, it reads nothing and writes zeros.
-template <class T, class Index> INLINE void cp_async_vector(Shared<T> target, int offset, const T* source, Index from, bool is_real) {
+template <class T, class Offset, class Index>
+INLINE void cp_async_vector(Shared<T> target, Offset offset, const T* source, Index from, bool is_real) {
   asm volatile("{ .reg .pred ignores; setp.eq.u32 ignores, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, ignores; }"
                ::"r"(shared_address(target, offset)), "l"(source + from), "r"(int(is_real)) : "memory");
 }
 
 // Like `cp_async_vector`, but it reads only the first `count` elements, and writes zeros in place of the others.
-template <class T, class Index> INLINE void cp_async_prefix(Shared<T> target, int offset, const T* source, Index from, int count) {
+template <class T, class Offset, class Index>
+INLINE void cp_async_prefix(Shared<T> target, Offset offset, const T* source, Index from, int count) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                ::"r"(shared_address(target, offset)), "l"(source + from), "r"(count * int(sizeof(T))) : "memory");
 }
@@ -92,7 +117,7 @@ template <int PENDING> INLINE void cp_async_wait() { asm volatile("cp.async.wait
 template <bool TRANSPOSED> struct Transpose { static constexpr char FLAG[] = ""; };
 template <> struct Transpose<true> { static constexpr char FLAG[] = ".trans"; };
 
-template <bool TRANSPOSED, class T> INLINE void ldmatrix(u32* words, Shared<T> source, int offset) {
+template <bool TRANSPOSED, class T, class Offset> INLINE void ldmatrix(u32* words, Shared<T> source, Offset offset) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4%5.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(shared_address(source, offset)), "C"(Transpose<TRANSPOSED>::FLAG) : "memory");

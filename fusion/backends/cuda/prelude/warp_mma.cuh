@@ -6,7 +6,8 @@
 
 // Loads 16 rows of an operand, by 32 bytes along K, into the four words from element `at`. `offset` is this lane's
 // address for `ldmatrix`.
-template <bool TRANSPOSED, class T, int N> INLINE void load_operand(Registers<T, N>& operand, int at, Shared<T> tile, int offset) {
+template <bool TRANSPOSED, class T, int N, class Offset>
+INLINE void load_operand(Registers<T, N>& operand, int at, Shared<T> tile, Offset offset) {
   static_assert(sizeof(T) == 2 || !TRANSPOSED, "only 16-bit operands can be MN-major");
   check_registers(at, 16 / sizeof(T), N);
   u32* const words = operand.words + at * int(sizeof(T)) / 4;

@@ -37,6 +37,10 @@ inline void named_barrier_arrive(int id, int threads, int line = __builtin_LINE(
 inline void scheduling_fence() {}
 inline u32 hidden(u32 word) { return word; }
 
+template <class T, class Source> inline void load_early(T& value, Source source, i64 offset) { value = source[offset]; }
+
+template <class A, class B> inline auto split_offset(A rest, B immediate) { return rest + immediate; }
+
 // One thread runs at a time.
 template <class T> inline void fence_device(Global<T>) {}
 inline i32 atomic_increment(Global<i32> counters, i64 at) { return counters[at]++; }

@@ -13,14 +13,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from dataclasses import replace
 
 from fusion.ir.scalar import FALSE, TRUE, ZERO
 from fusion.lowering.programs.attention.query_adds import QueryAdds
 from fusion.lowering.programs.attention.results import MatrixResult
-from fusion.lowering.programs.attention.score_data import ScoreData
 from fusion.lowering.programs.attention.score_gradients import ScoreGradientTile
 from fusion.lowering.programs.attention.score_operand import ScoreOperand
+from fusion.lowering.programs.attention.score_producers import ProducedScoreData
 from fusion.lowering.programs.attention.scores import ScoreTile
 from fusion.lowering.programs.attention.streams import Stream
 from fusion.lowering.programs.attention.visits import Visits, visits_of
@@ -31,17 +30,17 @@ from fusion.lowering.tile.fragments import Fragment
 from fusion.lowering.tile.shared_tiles import SharedTile
 from fusion.lowering.tile.warp_specialization import warp_specialized
 from fusion.lowering.tile.work_tiles import WorkTile
-from fusion.scheduler.attention.config import MMA_M, AttentionSchedule, BackwardConfig, split_axis
+from fusion.scheduler.attention.config import MMA_M, AttentionSchedule, BackwardConfig
 from fusion.scheduler.attention.formulas import D_KEY, D_VALUE
 from fusion.scheduler.attention.softmax import mul
 
 
 def build_backward(schedule: AttentionSchedule, config: BackwardConfig) -> Kernel:
-    f, data = schedule.formulas, ScoreData(schedule.formulas, config)
+    f, data = schedule.formulas, ProducedScoreData(schedule.formulas, config)
     cta = Cta(config.atoms, 4 * config.warpgroups, producer_warps=2 + data.warps)
     mma = cta.tiled_mma(config.tile_keys // MMA_M)
     work = Work(f, config, holds_keys=True, splits=config.head_splits)
-    parts, part = (2, cta.warpgroup) if config.shares_keys else (1, ZERO)
+    parts, part = config.parts, cta.warpgroup if config.shares_keys else ZERO
     own_queries, adds_dq = config.tile_queries // parts, config.adds_dq
     dq_parts = 2 if adds_dq and config.tile_queries == MMA_M else 1  # With 64 queries, each has half of dQ's columns.
     k = Stream(cta, f, f.keys, config.tile_keys, 1, parts=dq_parts)
@@ -50,14 +49,6 @@ def build_backward(schedule: AttentionSchedule, config: BackwardConfig) -> Kerne
         cta, f, f.queries, config.tile_queries, config.stages, parts=parts, has_second_producer=data.writes_stages
     )
     d_output = Stream(cta, f, f.outputs, config.tile_queries, config.stages, parts=parts)
-
-    def heads(tile: WorkTile) -> Iterator[tuple[WorkTile, Visits]]:
-        """The loop over this CTA's share of the query heads that its keys serve."""
-        each = f.group // config.head_splits
-        first = (tile.origin[f.key_head] * config.head_splits + tile.origin[split_axis(config.head_splits)]) * each
-        for member in cta.loop("head_in_group", each):
-            in_head = replace(tile, outer={**tile.outer, f.head: cta.let("query_head", first + member, f.head.extent)})
-            yield in_head, visits_of(cta, f, in_head, config.stages)
 
     def kv_warp() -> None:
         k.start_producing()
@@ -75,7 +66,11 @@ def build_backward(schedule: AttentionSchedule, config: BackwardConfig) -> Kerne
                 d_output.load(visit.tile.origin)
 
     def all_visits() -> Iterator[Visits]:
-        return (visits for tile in work.tiles(cta) for _, visits in heads(tile))
+        return (
+            visits_of(cta, f, in_head, config.stages)
+            for tile in work.tiles(cta)
+            for in_head in work.query_heads(cta, tile)
+        )
 
     def consumer() -> None:
         result = functools.partial(MatrixResult, cta, mma, work.scheduler.grid, f, config)
@@ -98,7 +93,8 @@ def build_backward(schedule: AttentionSchedule, config: BackwardConfig) -> Kerne
             for number in cta.loop("visit", visits.count()):
                 products = start_products("products", k[ZERO], q[q_stage := q.wait()])
                 d_weights = start_products("d_weights", v[ZERO], d_output[d_stage := d_output.wait()])
-                results = gradients.compute(visit := visits.receive(number, q_stage), q_stage, products, d_weights)
+                scores.prefetch(visit := visits.receive(number, q_stage))
+                results = gradients.compute(visit, q_stage, products, d_weights)
                 for operand, values in zip((weights, d_products), results):
                     operand.set(values)
                 if config.shares_keys:
@@ -122,8 +118,8 @@ def build_backward(schedule: AttentionSchedule, config: BackwardConfig) -> Kerne
             dk, dv = cta.fragment("dk", mma, q.part_columns), cta.fragment("dv", mma, d_output.part_columns)
             k.wait()
             v.wait()
-            for in_head, visits in heads(tile):
-                accumulate(in_head, visits, dk, dv)
+            for in_head in work.query_heads(cta, tile):
+                accumulate(in_head, visits_of(cta, f, in_head, config.stages), dk, dv)
             for stream, total in ((k, dk), (v, dv)):
                 cta.fence_operand(total)
                 stream.release(ZERO)

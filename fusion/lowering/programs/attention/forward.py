@@ -11,12 +11,12 @@ from contextlib import contextmanager
 
 from fusion.ir.arithmetic import cast
 from fusion.ir.index import less
-from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar
-from fusion.lowering.programs.attention.online_softmax import OnlineSoftmax
+from fusion.ir.scalar import FALSE, ZERO, Scalar
 from fusion.lowering.programs.attention.packed_queries import PackedQueries
 from fusion.lowering.programs.attention.results import MatrixResult, store_row_result
-from fusion.lowering.programs.attention.score_data import ScoreData
-from fusion.lowering.programs.attention.scores import At, ScoreTile
+from fusion.lowering.programs.attention.score_producers import ProducedScoreData
+from fusion.lowering.programs.attention.score_weights import ScoreWeightTile
+from fusion.lowering.programs.attention.scores import ScoreTile
 from fusion.lowering.programs.attention.streams import Stream
 from fusion.lowering.programs.attention.visits import Visits, visits_of
 from fusion.lowering.programs.attention.work import Work
@@ -26,8 +26,7 @@ from fusion.lowering.tile.fragments import ElementFunction, Fragment, RowFragmen
 from fusion.lowering.tile.warp_specialization import warp_specialized
 from fusion.lowering.tile.work_tiles import WorkTile
 from fusion.scheduler.attention.config import AttentionSchedule, ForwardConfig, split_axis
-from fusion.scheduler.attention.formulas import LOG_SUM, OUTPUT, PRODUCT, ROW_MAX
-from fusion.scheduler.attention.softmax import FLOAT_ZERO, deferred_scale, masked_score, where
+from fusion.scheduler.attention.formulas import LOG_SUM, OUTPUT, ROW_MAX
 
 FIRST_TURN = 1
 """The named barrier at which the first warpgroup waits for its turn. Two warpgroups, or 8 warps, meet at each."""
@@ -35,7 +34,7 @@ FIRST_TURN = 1
 
 def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
     f, warpgroups = schedule.formulas, config.warpgroups
-    data = ScoreData(f, config)
+    data = ProducedScoreData(f, config)
     cta = Cta(config.atoms, 4 * warpgroups, producer_warps=1 + data.warps)
     mma, work = cta.tiled_mma(warpgroups), Work(f, config, holds_keys=False, splits=config.splits)
     packed = PackedQueries(cta, mma, f, config.tile_queries) if config.packs_heads else None
@@ -66,7 +65,7 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
 
     def attend(tile: WorkTile) -> dict[Scalar, ElementFunction]:
         own, score_tile = visits(tile), ScoreTile(cta, mma, data, tile, config.tile_keys)
-        count, softmax = own.count(), OnlineSoftmax(cta, mma, deferred_scale(f), isolates_rows=f.batch_invariant)
+        count, weighing = own.count(), ScoreWeightTile(cta, mma, f, score_tile)
         total, weights = cta.fragment("total", mma, v.columns), cta.fragment("weights", mma, config.tile_keys, f.dtype)
         queries = q.receive(tile) if isinstance(q, PackedQueries) else q[q.wait()]
 
@@ -92,21 +91,12 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
 
         def weigh(scores: Fragment, number: Scalar, stage: Scalar, *, pending: int) -> RowFragment:
             """Waits for the products, turns them into weights, and returns the factor on the earlier tiles' total."""
-
-            def modify(at: At, is_partial: bool) -> None:
-                if (score := masked_score(f, is_partial=is_partial)) is not PRODUCT:
-                    cta.map(scores, at(score), vectorize=True)
-
             score_tile.prefetch(visit := own.receive(number, stage))
             cta.mma_wait(pending)
             cta.fence_operand(scores)
             if not data.inputs.by_column:  # Values by column lie in K's stage, and keep it until they have been read.
                 k.release(stage)
-            score_tile.evaluate(visit, stage, {PRODUCT: scores.__getitem__}, modify)
-            rescale = softmax.update(scores)
-            if f.keep is not TRUE:
-                is_kept = score_tile.at(visit, stage, {})(f.keep)
-                cta.map(scores, lambda e: where(is_kept(e), scores[e], FLOAT_ZERO), vectorize=True)
+            rescale = weighing.compute(visit, stage, scores)
             if data.inputs.by_column:
                 k.release(stage)
             return rescale
@@ -126,10 +116,10 @@ def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
                 cta.fence_operand(scores)
                 finish_values(v_stage)
                 round_to_weights(scores)
-                softmax.rescale(total, rescale, skips=config.skips_rescaling)
+                weighing.softmax.rescale(total, rescale, skips=config.skips_rescaling)
             q.release(ZERO)
             finish_values(start_values())
-        return softmax.results(total, f.keep_scale)
+        return weighing.softmax.results(total, f.keep_scale)
 
     def consumer() -> None:
         output = MatrixResult(cta, mma, work.scheduler.grid, f, config, OUTPUT, f.outputs, v.columns)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+
 from fusion.ir.arithmetic import apply
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import TRUE, Scalar, as_index, constant
@@ -36,6 +39,8 @@ class OnlineSoftmax:
         self._cta, self._mma, self._scale, self._factor = cta, mma, scale, mul(scale, LOG2_E)
         self._max, self._sum = cta.row_fragment("row_max", mma), cta.row_fragment("row_sum", mma)
         cta.fill(self._max, MINUS_INFINITY)
+        rows = itertools.product(range(mma.mma_tiles), range(mma.layout.rows_per_lane))
+        self._rows = [Element(m=as_index(m), i=as_index(i)) for m, i in rows]
 
     def update(self, scores: Fragment) -> RowFragment:
         """Turns scores into weights relative to the new maximum, and returns the factor on all that came before."""
@@ -53,8 +58,8 @@ class OnlineSoftmax:
 
     def rescale(self, total: Fragment, factors: RowFragment, *, skips: bool) -> None:
         """Applies what `update` returned. With `skips`, a warp in which no maximum has changed does nothing."""
-        cta, rows = self._cta, (Element(i=as_index(i)) for i in range(self._mma.layout.rows_per_lane))
-        has_changed = apply("logical_or", *(apply("ne", factors[e], FLOAT_ONE) for e in rows))
+        cta, changes = self._cta, (apply("ne", factors[e], FLOAT_ONE) for e in self._rows)
+        has_changed = functools.reduce(functools.partial(apply, "logical_or"), changes)
         with cta.when(
             apply("ne", cta.ballot("changed_rows", has_changed), constant(0, DataType.Int32)) if skips else TRUE
         ):
@@ -75,9 +80,9 @@ class OnlineSoftmax:
     def _exponentiate(self, scores: Fragment, centre: RowFragment) -> None:
         """One FMA both scales a score and subtracts the maximum, unless the warp has a row whose maximum is huge."""
         cta, factor = self._cta, self._factor
-        sizes = (apply("abs", centre[Element(i=as_index(i))]) for i in range(self._mma.layout.rows_per_lane))
+        sizes = (apply("abs", centre[e]) for e in self._rows)
         limit = apply("div", LARGEST_OFFSET, factor)
-        is_huge = apply("gt", apply("maximum", *sizes), limit)
+        is_huge = apply("gt", functools.reduce(functools.partial(apply, "maximum"), sizes), limit)
 
         def is_shifted(e: Element) -> Scalar:
             return apply("gt", apply("abs", centre[e]), limit) if self._isolates_rows else TRUE

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from fusion.ir.scalar import FALSE, ZERO, Scalar
 from fusion.lowering.programs.attention.results import MatrixResult
-from fusion.lowering.programs.attention.score_data import ScoreData
 from fusion.lowering.programs.attention.score_gradients import ScoreGradientTile
+from fusion.lowering.programs.attention.score_producers import ProducedScoreData
 from fusion.lowering.programs.attention.scores import ScoreTile
 from fusion.lowering.programs.attention.streams import Stream
 from fusion.lowering.programs.attention.visits import Visits, visits_of
@@ -26,7 +26,7 @@ from fusion.scheduler.attention.softmax import mul
 
 
 def build_query_gradient(schedule: AttentionSchedule, config: AttentionConfig) -> Kernel:
-    f, data, warpgroups = schedule.formulas, ScoreData(schedule.formulas, config), config.warpgroups
+    f, data, warpgroups = schedule.formulas, ProducedScoreData(schedule.formulas, config), config.warpgroups
     cta = Cta(config.atoms, 4 * warpgroups, producer_warps=1 + data.warps)
     mma, work = cta.tiled_mma(warpgroups), Work(f, config, holds_keys=False)
     q, d_output = (Stream(cta, f, matrix, config.tile_queries, 1) for matrix in (f.queries, f.outputs))
@@ -61,7 +61,8 @@ def build_query_gradient(schedule: AttentionSchedule, config: AttentionConfig) -
         for number in cta.loop("visit", count):
             products = start_products("products", q, k, k_stage := k.wait())
             d_weights = start_products("d_weights", d_output, v, v_stage := v.wait())
-            _, d_products = gradients.compute(visits.receive(number, k_stage), k_stage, products, d_weights)
+            scores.prefetch(visit := visits.receive(number, k_stage))
+            _, d_products = gradients.compute(visit, k_stage, products, d_weights)
             v.release(v_stage)
             d_products = cta.as_operand("d_products", d_products, f.dtype)
             cta.fence_operand(d_products)

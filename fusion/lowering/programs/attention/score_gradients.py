@@ -39,7 +39,8 @@ class ScoreGradientTile:
     ) -> tuple[Fragment, Fragment]:
         """Waits for the last two groups of MMAs, and gives the weights and the products' gradient.
 
-        If that gradient needs nothing but the weights, they are computed while the second group runs.
+        The visit must have been prefetched. If that gradient needs nothing but the weights, they are computed while
+        the second group runs.
         """
         cta, f, scores = self._cta, self._formulas, self._scores
         given = {PRODUCT: products.__getitem__, D_WEIGHT: d_weights.__getitem__}
@@ -64,7 +65,6 @@ class ScoreGradientTile:
                 cta.emit(Assign(tuple(writes), tuple(writes.values())))
 
         results = products, d_weights
-        scores.prefetch(visit)
         cta.mma_wait(pending=int(self._is_plain))
         cta.fence_operand(products)
         if self._is_plain:

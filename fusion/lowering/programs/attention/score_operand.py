@@ -34,7 +34,7 @@ class ScoreOperand:
     ) -> None:
         self._cta, self._mma, self._name, self._dtype = cta, mma, name, dtype
         self._in_registers, self._is_shared = not config.shares_keys, is_shared or config.shares_keys
-        columns = config.tile_queries // (1 + config.shares_keys)
+        columns = config.tile_queries // config.parts
         self._first_column, self._panel = part * columns, panel_of(columns)
         shape = TileShape(dtype, config.tile_keys, config.tile_queries, panel=self._panel)
         (self._tiles,) = allocate_stages(f"{name}_tiles", 2, shape)

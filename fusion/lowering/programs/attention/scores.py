@@ -25,7 +25,7 @@ At: TypeAlias = Callable[[Scalar], ElementFunction]
 class ScoreTile:
     """A consumer's view of the scores in one work tile's rows. Making it computes the inputs that go by row.
 
-    The warpgroup has `width` of each visit's columns, from `first_column`. With `sums_rows`, MMAs add up the rows,
+    A warp has `width` of each visit's columns, from `first_column`. With `sums_rows`, MMAs add up the rows,
     so those past the end of the tensors are masked as the columns are.
     """
 
@@ -64,11 +64,10 @@ class ScoreTile:
         def start(is_partial: bool) -> None:
             at = self._evaluator(visit.tile, ZERO, {}, is_partial=is_partial)
             for x in fragments if is_partial else inputs.by_score:
-                if not (staged and x is staged.load):
+                if x is not staged:
                     cta.map(fragments[x], at(x), vectorize=True)
 
-        if staged := self._data.staged:
-            staged.receive(visit, fragments[staged.load], self._first_column)
+        staged = self._data.receive(visit, fragments, self._first_column)
         with cta.when(visit.is_partial, otherwise=lambda: start(False)):
             start(True)
         self._prefetched = {x: each.__getitem__ for x, each in fragments.items()}

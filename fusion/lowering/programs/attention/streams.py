@@ -1,33 +1,28 @@
-"""The tiles of one of attention's matrices in shared memory, with the pipeline and the TMA loads that fill them."""
+"""The pipeline and the TMA loads that fill the tiles of one of attention's matrices."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 from fusion.ir.arithmetic import all_of, apply
-from fusion.ir.index import less, minimum
+from fusion.ir.index import less
 from fusion.ir.layout import VECTOR_BYTES
 from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar, constant
+from fusion.lowering.programs.attention.operand_tiles import OperandTiles
 from fusion.lowering.tile.cta import Cta, population_count
 from fusion.lowering.tile.mbarriers import Mbarrier, Mbarriers
 from fusion.lowering.tile.pipeline import Pipeline
-from fusion.lowering.tile.shared_tiles import SharedTile, TileShape, allocate_stages
+from fusion.lowering.tile.shared_tiles import SharedTile
 from fusion.lowering.tile.tile_loads import TileLoader
-from fusion.lowering.tile.work_tiles import evaluate_at
-from fusion.scheduler.access import ceil_div, round_up
-from fusion.scheduler.attention.config import MMA_K, padded, panel_of
+from fusion.scheduler.access import ceil_div
 from fusion.scheduler.attention.formulas import AttentionFormulas, Matrix
-from fusion.scheduler.attention.operands import matrix_view
 from fusion.scheduler.device import WARP
 from fusion.scheduler.schedule.buffers import load
 from fusion.scheduler.schedule.nest import Axis
 
 
-class Stream:
-    """Tiles of `rows` queries or keys by the head dim. One warp loads them, and all consumer warps release them.
-
-    With `parts`, MMAs also take equal parts of the head dim, so each must start at the edge of a panel.
-    """
+class Stream(OperandTiles):
+    """One warp loads the tiles, and all consumer warps release them."""
 
     def __init__(
         self,
@@ -40,35 +35,20 @@ class Stream:
         parts: int = 1,
         has_second_producer: bool = False,
     ) -> None:
-        self._cta, self._matrix, name, dim = cta, matrix, matrix.name, matrix.dim.extent.value
-        self.columns = round_up(dim, MMA_K)
-        """The columns that MMAs need, of which those past the head dim are zeros."""
-        self.part_columns = padded(dim) // parts if parts > 1 else self.columns
-        panel = panel_of(padded(dim) // parts)
-        (self.tiles,) = allocate_stages(
-            f"{name}_tiles", stages, TileShape(formulas.dtype, rows, padded(dim), panel=panel)
-        )
+        super().__init__(cta, formulas, matrix, rows, stages, parts=parts)
+        name, view = matrix.name, self._view
         self.pipeline = Pipeline(
             cta, name, stages, releasing_warps=cta.consumer_warps, writing_warps=int(has_second_producer)
         )
         self._is_read_by_threads = has_second_producer
         """True if lanes read the second producer's values, and so must all have finished before one releases them."""
-        view = matrix_view(matrix.element.attr, matrix.element.args[0], *matrix.axes)
-        assert view is not None
-        tensor_map = view.tensor_map(panel, min(rows, view.pages.size) if view.pages else rows)
+        tensor_map = view.tensor_map(self.tiles.swizzle_columns, min(rows, view.pages.size) if view.pages else rows)
         assert tensor_map is not None
         self._loader = TileLoader(cta, tensor_map, matrix.rows, matrix.dim)
-        self._is_live = formulas.is_live if matrix.rows == formulas.key else TRUE
         ends_within_page = view.pages is not None and matrix.rows.extent % view.pages.size is not ZERO
         has_dead_rows = self._is_live is not TRUE or ends_within_page
         self._landed = Mbarriers(cta, f"{name}_landed", 1, arrivals=1)[ZERO] if has_dead_rows else None
         """The barrier on which the producer waits for a tile whose dead rows it must clear."""
-
-    def __getitem__(self, stage: Scalar) -> SharedTile:
-        return self.tiles[stage].window(columns=self.columns)
-
-    def part(self, stage: Scalar, number: Scalar) -> SharedTile:
-        return self.tiles[stage].window(column=number * self.part_columns, columns=self.part_columns)
 
     def start_consuming(self) -> None:
         """Declares the consumers' state."""
@@ -135,7 +115,7 @@ class Stream:
 
     def _is_dead(self, origin: Mapping[Axis, Scalar], lap: Scalar) -> Scalar:
         keys, row = self._matrix.rows, lap * WARP + self._cta.lane
-        is_live = evaluate_at(self._is_live, {**origin, keys: minimum(origin[keys] + row, keys.extent - 1)})
+        is_live = self._is_live_at(origin, origin[keys] + row)
         is_live = all_of((is_live, less(origin[keys] + row, keys.extent)))  # Past the end, a page would repeat.
         return all_of((less(row, self.tiles.rows), apply("logical_not", is_live)))
 

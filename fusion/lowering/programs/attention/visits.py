@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from fusion.ir.arithmetic import all_of, apply, cast
@@ -29,11 +29,18 @@ class Visit(NamedTuple):
     """True if the mask may hide some of its scores, or it overhangs the end of the tensors."""
 
 
+class Lookahead(NamedTuple):
+    upcoming: Callable[[Scalar, int], Visit]
+    """Given the current visit's number and a distance, the visit that comes so much later. It must exist."""
+    advance: Callable[[], None]
+    """Comes at the end of each visit."""
+
+
 class Visits(ABC):
     """The visits of one work tile. With `splits`, it has only every such streamed tile, from its `split` on.
 
     Every role builds its own from the same formulas, so the roles agree. Producers iterate over it. Consumers loop
-    over `count`, and ask for each visit once its stage is full.
+    over `count`, and ask for each visit once its stage is full. Warps that load for themselves use `looking_ahead`.
     """
 
     def __init__(self, cta: Cta, formulas: AttentionFormulas, tile: WorkTile, split: Scalar, splits: int) -> None:
@@ -59,6 +66,10 @@ class Visits(ABC):
     @abstractmethod
     def receive(self, number: Scalar, stage: Scalar) -> Visit:
         """A consumer's visit with this number, whose streamed tile has arrived in this stage."""
+
+    @abstractmethod
+    def looking_ahead(self, depth: int) -> Lookahead:
+        """For a loop over the visits that must know the next `depth` of them too."""
 
 
 def visits_of(
@@ -98,6 +109,9 @@ class _InBand(Visits):
         is_full = is_in_range if self._formulas.mask is TRUE else FALSE
         return Visit(self._tile.at(index), apply("logical_not", is_full))
 
+    def looking_ahead(self, depth: int) -> Lookahead:
+        return Lookahead(lambda number, distance: self.receive(number + distance, ZERO), lambda: None)
+
     def _columns(self, *, in_all_rows: bool) -> tuple[Scalar, Scalar]:
         """The start and the end of the columns that the band shows to some row of the tile, or to all of them."""
         tile, grid = self._tile, self._tile.grid
@@ -131,7 +145,7 @@ class _BySummary(Visits):
     ) -> None:
         super().__init__(cta, formulas, tile, split, splits)
         self._announced = Buffer("announced_visits", WORD, SHARED, as_index(stages))
-        """For each stage: twice the index of its streamed tile, plus one if that tile is partial."""
+        """The visit in each stage, as a word."""
 
     def count(self) -> Scalar:
         total = self._cta.counter("visit_count")
@@ -143,33 +157,74 @@ class _BySummary(Visits):
         cta = self._cta
         for first, live, full in self._chunks():
             for _ in cta.loop("visit", cta.let("in_chunk", population_count(live), WARP + 1)):
-                lane = cta.let("lane_of_visit", lowest_set_bit(live), WARP)
-                cta.assign(live, apply("bitwise_and", live, apply("sub", live, constant(1, WORD))))
-                index = cta.let("streamed_tile", first + lane * self._splits, self._tiles)
-                yield Visit(self._tile.at(index), _is_even(apply("bitwise_right_shift", full, cast(lane, WORD))))
+                yield self._take(first, live, full)
 
     def announce(self, visit: Visit, stage: Scalar) -> None:
-        word = apply("add", cast(2 * visit.tile.k_tile, WORD), cast(visit.is_partial, WORD))
         with self._cta.when(less(self._cta.lane, 1)):
-            self._cta.assign(load(self._announced, stage), word)
+            self._cta.assign(load(self._announced, stage), _as_word(visit))
 
     def receive(self, number: Scalar, stage: Scalar) -> Visit:
-        word = self._cta.let("announced", cast(load(self._announced, stage), DataType.Index), 2 * self._tiles)
+        return self._from_word(load(self._announced, stage))
+
+    def looking_ahead(self, depth: int) -> Lookahead:
+        """Each warp has a queue of visits in registers, and the bits of the chunk that it has reached."""
+        cta, step = self._cta, WARP * self._splits
+        queue, reached = cta.declare("upcoming_visits", WORD, depth + 1), cta.counter("chunks_read")
+        live, full = (load(cta.declare(name, WORD), ZERO) for name in ("live_left", "full_left"))
+        chunks, is_spent = ceil_divide(self._tiles, step), apply("eq", live, constant(0, WORD))
+
+        def advance() -> None:
+            for place in cta.unrolled("place", depth):
+                cta.assign(load(queue, place), load(queue, place + 1))
+            with cta.when(is_spent):
+                for _ in cta.loop("attempt", cta.let("chunks_left", chunks - reached, chunks + 1)):
+                    with cta.when(is_spent):
+                        for bits, found in zip((live, full), self._kinds(reached * step + self._split)):
+                            cta.assign(bits, found)
+                        cta.assign(reached, reached + 1)
+            with cta.when(apply("logical_not", is_spent)):
+                visit = self._take((reached - 1) * step + self._split, live, full)
+                cta.assign(load(queue, as_index(depth)), _as_word(visit))
+
+        for _ in cta.loop("upcoming", depth + 1):
+            advance()
+        return Lookahead(lambda _, distance: self._from_word(load(queue, as_index(distance))), advance)
+
+    def _take(self, first: Scalar, live: Scalar, full: Scalar) -> Visit:
+        """The first visit that is left in a chunk, whose bit it clears."""
+        cta = self._cta
+        lane = cta.let("lane_of_visit", lowest_set_bit(live), WARP)
+        cta.assign(live, apply("bitwise_and", live, apply("sub", live, constant(1, WORD))))
+        index = cta.let("streamed_tile", first + lane * self._splits, self._tiles)
+        return Visit(self._tile.at(index), _is_even(apply("bitwise_right_shift", full, cast(lane, WORD))))
+
+    def _from_word(self, word: Scalar) -> Visit:
+        word = self._cta.let("announced", cast(word, DataType.Index), 2 * self._tiles)
         return Visit(self._tile.at(self._cta.let("streamed_tile", word // 2, self._tiles)), less(0, word % 2))
 
     def _chunks(self) -> Iterator[tuple[Scalar, Scalar, Scalar]]:
-        """For each 32 tiles: the first of them, the bits of those that are not empty, and of those that are full."""
-        cta, grid, step = self._cta, self._tile.grid, WARP * self._splits
-        assert self._formulas.summary is not None
-        for chunk in cta.loop("chunk", ceil_divide(self._tiles, step)):
+        """For each 32 tiles: the first of them, and their `_kinds`."""
+        step = WARP * self._splits
+        for chunk in self._cta.loop("chunk", ceil_divide(self._tiles, step)):
             first = chunk * step + self._split
-            index = first + cta.lane * self._splits
-            kind = load(cta.declare("tile_kind", WORD), ZERO)
-            with cta.when(less(index, self._tiles)):
-                cta.assign(kind, self._tile.at(index).evaluate(self._formulas.summary))
-            is_inside = all_of((less(index, grid.k.extent // grid.tile_k), self._rows_are_inside))
-            live = cta.ballot("live_tiles", apply("ne", kind, constant(EMPTY, WORD)))
-            yield first, live, cta.ballot("full_tiles", all_of((apply("eq", kind, constant(FULL, WORD)), is_inside)))
+            yield first, *self._kinds(first)
+
+    def _kinds(self, first: Scalar) -> tuple[Scalar, Scalar]:
+        """Of the 32 tiles from `first`, the bits of those that are not empty, and of those that are full."""
+        cta, grid = self._cta, self._tile.grid
+        assert self._formulas.summary is not None
+        index = first + cta.lane * self._splits
+        kind = load(cta.declare("tile_kind", WORD), ZERO)
+        with cta.when(less(index, self._tiles)):
+            cta.assign(kind, self._tile.at(index).evaluate(self._formulas.summary))
+        is_inside = all_of((less(index, grid.k.extent // grid.tile_k), self._rows_are_inside))
+        live = cta.ballot("live_tiles", apply("ne", kind, constant(EMPTY, WORD)))
+        return live, cta.ballot("full_tiles", all_of((apply("eq", kind, constant(FULL, WORD)), is_inside)))
+
+
+def _as_word(visit: Visit) -> Scalar:
+    """Twice the index of its streamed tile, plus one if that tile is partial."""
+    return apply("add", cast(2 * visit.tile.k_tile, WORD), cast(visit.is_partial, WORD))
 
 
 def _is_even(word: Scalar) -> Scalar:

@@ -46,3 +46,11 @@ class Work:
             if f.key_head not in outer:
                 outer[f.key_head] = cta.let("key_head", outer[f.head] // f.group, f.key_head.extent)
             yield replace(tile, outer=outer)
+
+    def query_heads(self, cta: Cta, tile: WorkTile) -> Iterator[WorkTile]:
+        """For a tile of keys, the loop over its split's share of the query heads that they serve."""
+        f, split = self._formulas, self._axes[-1]
+        each = f.group // split.extent
+        first = (tile.origin[f.key_head] * split.extent + tile.origin[split]) * each
+        for member in cta.loop("head_in_group", each):
+            yield replace(tile, outer={**tile.outer, f.head: cta.let("query_head", first + member, f.head.extent)})
