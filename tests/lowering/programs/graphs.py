@@ -28,7 +28,8 @@ def check(backend, program, inputs, expected, targets=(), alone=True):
     work, moved = executor(program, inputs, backend.name, targets), backend.move_all(inputs)
     report = work.explain(moved)
     (kernel,) = (each for each in report.kernels if each.scheduler == "matmul")
-    assert (len(report.kernels) == 1, report.fallbacks) == (alone, ()), str(report)
+    zeroes_counters = "count_arrival" in kernel.source  # Split-K without clusters takes a kernel for that.
+    assert (len(report.kernels) == 1 + zeroes_counters, report.fallbacks) == (alone, ()), str(report)
     usage = nvrtc.resource_usage(kernel.source, nvrtc_arch())
     assert (usage.spill_bytes, usage.serializes_wgmma) == (0, False), kernel.schedule
     for actual, wanted in zip(work.run(moved), expected, strict=True):

@@ -40,6 +40,8 @@ RESERVED_BYTES = 1 << 10
 MAX_ACCUMULATORS = 128
 MAINLOOP_REGISTERS = 200
 """The most for accumulators, fragments and scales. Addresses and guards need the rest."""
+OVERLAP_REGISTERS = 48
+"""What ptxas takes to start on the next slices while it promotes one."""
 EPILOGUE_REGISTERS = 232
 
 
@@ -47,7 +49,7 @@ EPILOGUE_REGISTERS = 232
 def candidates(problem: GemmProblem, swap_ab: bool, split_k: int, device: Device, atoms: Atoms) -> list[GemmConfig]:
     """Every configuration that fits. The least tiles are kept even if their registers are tight, as one must run."""
     fitted = list(filter(None, (fit(problem, x, device) for x in _tile_shapes(problem, swap_ab, split_k, atoms))))
-    roomy = [x for x in fitted if _has_registers(problem, x.per_warpgroup)]
+    roomy = [x for x in fitted if has_registers(problem, x.per_warpgroup)]
     least = min((problem.accumulator_registers(x.per_warpgroup) for x in fitted), default=0)
     return roomy or [x for x in fitted if problem.accumulator_registers(x.per_warpgroup) == least]
 
@@ -116,7 +118,7 @@ def _with_epilogue(problem: GemmProblem, config: GemmConfig) -> GemmConfig:
     return replace(config, subtile_n=math.gcd(config.per_warpgroup.tile_n, 16), epilogue_stages=0)
 
 
-def _has_registers(problem: GemmProblem, own: GemmConfig) -> bool:
+def has_registers(problem: GemmProblem, own: GemmConfig) -> bool:
     needed = problem.accumulator_registers(own) + _operand_registers(problem, own)
     return needed <= MAINLOOP_REGISTERS and not is_slow_to_compile(problem, own)
 
@@ -131,5 +133,5 @@ def _operand_registers(problem: GemmProblem, own: GemmConfig) -> int:
         k_blocks = promotion_k // own.atoms.mma_ss.k(problem.dtype)
         partial = own.mma_tiles * ACCUMULATOR.registers(own.promotion_n)
         scales = sum(x.registers for x in problem.scale_tiles(own)[1:])
-        return (a + own.promotion_n // 4) * k_blocks * widening + partial + scales
+        return (a + own.promotion_n // 4) * k_blocks * widening + partial + scales + OVERLAP_REGISTERS
     return a * widening + b + ACCUMULATOR.registers(problem.tile_k) // 2 * bool(problem.row_sums)

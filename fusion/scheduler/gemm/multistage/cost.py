@@ -64,7 +64,12 @@ class MultistageEstimate(Estimate):
     def _whole_epilogue(self) -> float:
         config, costs, each = self.config, self.costs, element_cost(self.problem)
         elements = config.tile_m * config.tile_n
-        moving = each.moved_bytes / (costs.staged_bytes if config.epilogue_stages else costs.direct_bytes)
+        # Without `stmatrix`, a transposed result reaches its slot element by element, which takes as long again.
+        staged = self.problem.staged_accesses(config.per_warpgroup).values()
+        transposed = sum(x.view.buffer.dtype.itemsize for x in staged if x.view.inner == self.problem.m)
+        moving = (each.moved_bytes + transposed) / (
+            costs.staged_bytes if config.epilogue_stages else costs.direct_bytes
+        )
         issue = (
             each.instructions / costs.epilogue_instructions * (1 + costs.epilogue_stalls / config.consumer_warpgroups)
         )

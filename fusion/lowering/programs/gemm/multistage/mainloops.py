@@ -19,7 +19,7 @@ from fusion.lowering.tile.fragments import BFragment, Fragment, TiledMma
 from fusion.lowering.tile.shared_tiles import SharedTile
 from fusion.scheduler.gemm.config import GemmConfig
 from fusion.scheduler.gemm.dequantization import CHUNK_K
-from fusion.scheduler.gemm.multistage.candidates import prefetches_fragments
+from fusion.scheduler.gemm.multistage.candidates import has_registers, prefetches_fragments
 from fusion.scheduler.gemm.problem import GemmProblem
 
 
@@ -140,6 +140,8 @@ class Mainloops:
             for k_block, fragment in enumerate(a_blocks):
                 cta.mma(partial, fragment, b.window(number * width, k_block * k, rows=width, columns=k))
             yield total, partial
+            if not has_registers(self.problem, self.config):  # ptxas would overlap the slices, and spill.
+                cta.call("scheduling_fence")
 
     def _declare_fragments(self, accumulators: Accumulators) -> _KBlock:
         a = [self.cta.a_fragment("a_block", accumulators.results[0], each.dtype) for each in self.a]
