@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 import torch
+from support import target_gpu
 
 import fusion.gemm as deep_gemm
 from fusion.gemm.utils import align
@@ -51,7 +52,8 @@ each_function = pytest.mark.parametrize("function", [NT, TN, BF16_TN], ids=["nt"
 @each_function
 def test_accumulation_and_new_sizes_compile_nothing(place, function):
     counts = []
-    for ks in (KS, (0, 128, 384)):
+    # The second total is in another size class, for which only Hopper happens to choose the same tiles.
+    for ks in (KS, (0, 128, 384 if target_gpu().has_wgmma else 256)):
         (a, b, products), d = operands(place, function, ks), output(place).normal_()
         expected = d + products
         place.call(function, a, b, d, list(ks), place.indices(ks), d)

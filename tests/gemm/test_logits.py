@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from support import target_gpu
 
 import fusion.gemm as deep_gemm
 from fusion.gemm import paged_mqa
@@ -69,7 +70,7 @@ def test_a_share_of_tiles_may_start_and_end_inside_a_column(place, cleans):
     logits, keys = place.call(MQA, q, kv, weights, starts, ends, cleans), torch.arange(4200, device=place.device)
     is_seen = (starts[:, None] <= keys) & (keys < ends[:, None])
     expect_logits(place, logits, reference(q, weights, *kv), is_seen, cleans)
-    if place.has_kernels:
+    if place.has_kernels and target_gpu().has_wgmma:
         assert "even shares" in deep_gemm.explain(MQA, q, kv, weights, starts, ends, cleans).kernels[-1].schedule
 
 

@@ -1,6 +1,14 @@
 import pytest
+import torch
 from lowering.programs.matmuls import define
 from support import close, nvrtc_arch
+
+
+@pytest.fixture
+def tf32():
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    yield
+    torch.backends.cuda.matmul.fp32_precision = before
 
 
 @pytest.fixture

@@ -136,13 +136,6 @@ def test_heads_that_are_interleaved_in_memory(check):
     check(MATMUL, [q, k.mT])
 
 
-@pytest.fixture
-def tf32():
-    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
-    yield
-    torch.backends.cuda.matmul.fp32_precision = before
-
-
 @pytest.mark.parametrize(("left", "right", "copies"), [(False, True, 0), (True, False, 2)])
 def test_tf32_transposes_the_operands_that_it_must(check, tf32, left, right, copies):
     inputs = [matrix(72, 76, transposed=left, dtype=torch.float), matrix(76, 40, transposed=right, dtype=torch.float)]

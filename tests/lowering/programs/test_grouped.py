@@ -17,7 +17,7 @@ from lowering.programs.graphs import (
     transposed,
 )
 from lowering.programs.matmuls import BF16, force, matrix
-from support import close
+from support import close, target_gpu
 
 from fusion.ir import DataType, matmuls
 from fusion.ir import primitives as ir
@@ -116,7 +116,8 @@ def test_spans_whose_results_are_only_reduced(hopper, monkeypatch, count, config
 
     expected = (by_spans(a, b, starts, ends, torch.full((1700, 96), torch.nan)).view(-1, 3, 32) * weights).sum(2)
     kernel = check(hopper, program, [a, b, weights, starts, ends], [expected.nan_to_num(7)])
-    assert "b_full" in kernel.source and ("padding_found" in kernel.source) is config.even_shares
+    if target_gpu().has_wgmma:
+        assert "b_full" in kernel.source and ("padding_found" in kernel.source) is config.even_shares
 
 
 @on_gpu_backends

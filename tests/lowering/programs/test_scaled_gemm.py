@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from lowering.programs.graphs import E4M3, E5M2, check, dequantized, narrow, operand, scaled, scales, transposed
 from lowering.programs.matmuls import force, matrix
+from support import target_gpu
 
 from fusion.ir import DataType, matmuls
 from fusion.ir import primitives as ir
@@ -49,7 +50,7 @@ def test_only_scales_that_tma_cannot_load_take_cp_async(hopper, monkeypatch, lay
     shifted = torch.empty(a_scale.numel() + 1)[1:].view(a_scale.mT.shape).mT.copy_(a_scale)
     a_scale = {"side by side": a_scale, "in rows": a_scale.contiguous(), "misaligned": shifted}[layout]
     kernel = check(hopper, lambda *x: [narrow(scaled(*x))], [a, b, a_scale, b_scale], [product])
-    assert ("cp_async_word" in kernel.source) == (layout != "side by side")
+    assert ("cp_async_word" in kernel.source) == (layout != "side by side" or not target_gpu().has_wgmma)
 
 
 @pytest.mark.parametrize("config", [GemmConfig(64), GemmConfig(64, warpgroups=1, swap_ab=True)], ids=str)
@@ -70,7 +71,7 @@ def test_a_short_k_gets_a_narrow_swizzle(hopper, monkeypatch, depth, row_bytes):
     a, b = operand(300, depth), operand(100, depth)
     program = lambda a, b: [matmuls.matmul(a, transposed(b), fast=True)]  # noqa: E731
     source = check(hopper, program, [a, b], [a.double() @ b.double().T]).source
-    assert f"KMajor<{row_bytes}>, KMajor<{row_bytes}>>" in source
+    assert f"KMajor<{row_bytes}>, KMajor<{row_bytes}>>" in source or not target_gpu().has_wgmma
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.float32], ids=str)

@@ -6,6 +6,7 @@ A subtile is one warp's 16 rows by `subtile_n` columns. Each warp has slots of i
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -62,7 +63,8 @@ class Staging(Protocol):
     def store(self, output: OutputTile, subtile: Scalar, results: Mapping[Store, Fragment]) -> None:
         """Stores a subtile of each of its outputs."""
 
-    def end_tile(self) -> None: ...
+    def tile(self) -> AbstractContextManager[None]:
+        """Surrounds the loop over one tile's subtiles."""
 
     def drain(self) -> None:
         """What a CTA must do before it exits."""

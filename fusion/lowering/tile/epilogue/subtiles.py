@@ -58,17 +58,17 @@ class SubtileEpilogue:
         cta, staging, summed = self._cta, self._staging, [partial for each in sums for partial in each.partials]
         if not (self._stores or summed):
             return
-        for subtile in cta.unrolled("subtile", self._subtiles.count):
-            staging.receive(output, subtile)
-            results = self._compute(output, subtile, summed)
-            for each in sums:
-                each.add(results)
-            store_directly(output, {x: results[x] for x in self._stores if x not in staging.outputs})
-            staging.store(output, subtile, {x: results[x] for x in staging.outputs})
-            # Without a wait for inputs between them, ptxas would overlap the subtiles and run out of registers.
-            if len(results) > 1 and not staging.inputs:
-                cta.call("scheduling_fence")
-        staging.end_tile()
+        with staging.tile():
+            for subtile in cta.unrolled("subtile", self._subtiles.count):
+                staging.receive(output, subtile)
+                results = self._compute(output, subtile, summed)
+                for each in sums:
+                    each.add(results)
+                store_directly(output, {x: results[x] for x in self._stores if x not in staging.outputs})
+                staging.store(output, subtile, {x: results[x] for x in staging.outputs})
+                # Without a wait for inputs between them, ptxas would overlap the subtiles and run out of registers.
+                if len(results) > 1 and not staging.inputs:
+                    cta.call("scheduling_fence")
 
     def drain(self) -> None:
         self._staging.drain()

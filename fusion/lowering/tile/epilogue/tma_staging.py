@@ -5,7 +5,8 @@ input:  TMA load -> slot -> ldmatrix -> registers        result:  registers -> s
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from fusion.ir.arithmetic import all_of
@@ -54,7 +55,9 @@ class TmaStaging:
                     box = self._box(output, each, later + self._stages)
                     cta.call("tma_prefetch", box.tensor_map, *box.coordinates)
 
-    def end_tile(self) -> None:
+    @contextmanager
+    def tile(self) -> Iterator[None]:
+        yield
         if self.inputs:
             self._cta.assign(self._tiles_done, self._tiles_done + 1)
 

@@ -6,6 +6,8 @@ input:  cp.async -> slot -> ldmatrix -> registers        result:  registers -> s
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 
 from fusion.ir.arithmetic import all_of
 from fusion.ir.index import is_multiple, less
@@ -19,6 +21,7 @@ from fusion.lowering.tile.shared_tiles import SharedTile, allocate_stages
 from fusion.scheduler.device import WARP
 from fusion.scheduler.schedule.buffers import Buffer, load
 from fusion.scheduler.schedule.computes import Store
+from fusion.scheduler.schedule.intrinsics import intrinsic
 from fusion.scheduler.schedule.nest import Axis
 from fusion.scheduler.tma import TensorMap
 
@@ -57,7 +60,7 @@ class VectorStaging:
         cta.sync_warp()
         for number, (x, slots) in enumerate(inputs.items()):
             fragment = self._subtiles.fragment(f"input{number}", subtile, x.dtype)
-            cta.copy(cta.atoms.ldmatrix, self._slot(slots, subtile), fragment)
+            cta.copy(cta.atoms.ldmatrix, self._slot(slots, subtile), self._late(fragment))
             output.provide(x, fragment.__getitem__)
         cta.sync_warp()
         self._request(output, subtile + self._stages, inputs)
@@ -70,7 +73,7 @@ class VectorStaging:
             return
         cta.sync_warp()  # All lanes have read the slot's previous subtile.
         for store, slot in staged.items():
-            cta.copy(cta.atoms.stmatrix, results[store], slot)
+            cta.copy(cta.atoms.stmatrix, self._late(results[store]), slot)
         cta.sync_warp()
         for store, slot in staged.items():
             for place, at, is_real in self._vectors(output, subtile, slot):
@@ -79,8 +82,12 @@ class VectorStaging:
                 with cta.when(is_real):
                     cta.emit(Move(load(store.buffer, output.tile.evaluate(store.offset, at)), vector, width))
 
-    def end_tile(self) -> None:
-        pass
+    @contextmanager
+    def tile(self) -> Iterator[None]:
+        """Hides the lane's index until here. The slots' addresses would otherwise take registers from the mainloop."""
+        if self.inputs or self.outputs:
+            self._lane = self._cta.let("late_lane", intrinsic("hidden", self._cta.lane), WARP)
+        yield
 
     def drain(self) -> None:
         pass
@@ -103,12 +110,15 @@ class VectorStaging:
         width, corner = _width(slot), output.warp_corner(self._subtiles.first(subtile))
         count, in_line = slot.rows * slot.columns // width, (slot.swizzle_rows or slot.columns) // width
         for lap in cta.unrolled("lap", max(count // WARP, 1)):
-            number = lap * WARP + cta.lane
+            number = lap * WARP + self._lane
             row, column = (number // in_line, number % in_line * width)[:: -1 if slot.swizzle_rows else 1]
             at = corner | {grid.m: corner[grid.m] + row, grid.n: corner[grid.n] + column}
             is_real = all_of((less(at[grid.m], tile.row_end), less(at[grid.n], grid.n.extent)))
             with cta.when(less(number, count)):
                 yield load(slot.buffer, slot.vector_at(row, column)), at, is_real
+
+    def _late(self, fragment: Fragment) -> Fragment:
+        return replace(fragment, mma=replace(fragment.mma, lane=self._lane))
 
     def _slot(self, slots: SharedTile, subtile: Scalar) -> SharedTile:
         return slots[self._cta.warp * self._stages + subtile % self._stages]
