@@ -5,10 +5,12 @@ Left alone, the compiler joins the two by an OR wherever their bits are disjoint
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
-from fusion.ir.index import polynomial, terms
-from fusion.ir.scalar import Scalar
+from fusion.ir.arithmetic import apply
+from fusion.ir.index import bounds, known_divisor, polynomial, terms
+from fusion.ir.scalar import ZERO, Scalar
 from fusion.lowering.simt.kernel import Block, Effect, For, Kernel, Move, Statement, statements, with_blocks
 from fusion.scheduler.schedule.buffers import LOCAL, SHARED, Buffer, load
 from fusion.scheduler.schedule.intrinsics import intrinsic
@@ -44,10 +46,47 @@ def _rewritten(statement: Statement, unrolled: frozenset[Scalar]) -> Statement:
 
 
 def _split(offset: Scalar, unrolled: frozenset[Scalar]) -> Scalar:
-    def is_constant(x: Scalar) -> bool:
-        return (
-            x.is_constant or x in unrolled or (x.op in ("sum", "product", "//", "%") and all(map(is_constant, x.args)))
-        )
+    immediate = _constant_part(offset, unrolled)
+    return intrinsic("split_offset", *_without_flips(offset - immediate, unrolled), immediate)
 
-    immediate = polynomial({atoms: n for atoms, n in terms(offset).items() if all(map(is_constant, atoms))})
-    return intrinsic("split_offset", offset - immediate, immediate)
+
+def _without_flips(offset: Scalar, unrolled: frozenset[Scalar]) -> tuple[Scalar, Scalar]:
+    """The rest and the constant flips whose XOR is the offset, if it has a swizzle.
+
+    The addresses along a swizzled row are then one instruction apart, so they need not be kept in registers.
+    """
+    for atoms, factor in terms(offset).items():
+        if len(atoms) == 1 and (swizzle := atoms[0]).op == "bitwise_xor" and factor.bit_count() == 1:
+            position, pattern = swizzle.args
+            flips, others = _constant_part(position, unrolled), offset - swizzle * factor
+            in_row = _bits(position) * factor
+            if not _bits(flips) & _bits(position - flips) and not (in_row | _bits(pattern) * factor) & _bits(others):
+                return others + apply("bitwise_xor", position - flips, pattern) * factor, flips * factor
+    return offset, ZERO
+
+
+def _bits(x: Scalar) -> int:
+    """A mask of the bits that may be set in an index. Where two terms overlap, a carry may set any higher bit."""
+    mask = 0
+    for atoms, factor in terms(x).items():
+        low, high = bounds(term := polynomial({atoms: factor}))
+        if low < 0 or math.isinf(high):
+            return -1
+        own = ((1 << int(high).bit_length()) - 1) & _from_lowest_bit(known_divisor(term))
+        mask |= own | _from_lowest_bit(mask & own)
+    return mask
+
+
+def _from_lowest_bit(bits: int) -> int:
+    """A mask of the lowest set bit and all above it."""
+    return -(bits & -bits)
+
+
+def _constant_part(x: Scalar, unrolled: frozenset[Scalar]) -> Scalar:
+    """The terms of an index that are constants once loops are unrolled."""
+
+    def is_constant(y: Scalar) -> bool:
+        is_arithmetic = y.op in ("sum", "product", "//", "%")
+        return y.is_constant or y in unrolled or (is_arithmetic and all(map(is_constant, y.args)))
+
+    return polynomial({atoms: factor for atoms, factor in terms(x).items() if all(map(is_constant, atoms))})

@@ -42,7 +42,6 @@ from fusion.scheduler.device import Device
 
 HOLDING_QUERIES = (
     # Queries, keys, MMA tiles of each warp, and CTAs on an SM.
-    (128, 128, 2, 2),
     (128, 64, 2, 2),
     (128, 32, 2, 2),
     (64, 128, 1, 2),
@@ -57,7 +56,7 @@ HOLDING_QUERIES = (
 )
 HOLDING_KEYS = (
     # Queries, keys, MMA tiles of each warp, and warps for each key.
-    (128, 128, 1, 1),
+    (128, 128, 2, 2),
     (64, 128, 2, 2),
     (64, 128, 1, 1),
     (32, 128, 1, 1),
@@ -156,7 +155,8 @@ def _divided(f: AttentionFormulas, config: AttentionConfig, sizes: Sizes, device
     if isinstance(config, ForwardConfig):
         _, matrices, rows = query_rows(f, sizes)
         tiles = matrices * ceil_div(rows, config.tile_queries)
-        splits = 1 if f.batch_invariant else key_splits(tiles, key_tiles, slots)
+        # Where MMAs take the time, one CTA that is alone on its SM runs nearly twice as fast.
+        splits = 1 if f.batch_invariant else key_splits(tiles, key_tiles, device.sm_count if rows > MMA_M else slots)
         config, matrices = replace(config, splits=splits), matrices * splits
     elif isinstance(config, BackwardConfig):
         matrices = sizes.batch * sizes.key_heads

@@ -8,22 +8,29 @@ template <class T> INLINE u32 shared_address(Shared<T> array, int offset) {
   return u32(__cvta_generic_to_shared(array)) + offset * int(sizeof(T));
 }
 
-// An offset whose `immediate` is a constant once loops are unrolled. The compiler cannot see into the rest, so accesses
-// that have the same rest share one register for their address.
-template <class Index> struct SplitOffset { Index rest, immediate; };
+// Returns an integer, of which the compiler then knows nothing. Equal calls are still made only once.
+template <class T> INLINE T opaque(T x) {
+  if constexpr (sizeof(T) == 8) asm("" : "+l"(x));
+  else asm("" : "+r"(x));
+  return x;
+}
 
-template <class A, class B> INLINE auto split_offset(A rest, B immediate) { return SplitOffset<decltype(rest + immediate)>{rest, immediate}; }
+// The offset `(rest ^ flips) + immediate`, of which all but the rest is constant once loops are unrolled. The compiler
+// cannot see into the rest, so accesses that have the same rest share one register for their address. Only an array that
+// is aligned for a swizzle may have flips.
+template <class Index> struct SplitOffset { Index rest, flips, immediate; };
+
+template <class A, class B, class C> INLINE auto split_offset(A rest, B flips, C immediate) {
+  return SplitOffset<decltype(rest + flips + immediate)>{rest, flips, immediate};
+}
 
 template <class T, class Index> INLINE u32 shared_address(Shared<T> array, SplitOffset<Index> offset) {
-  u32 address = shared_address(array, offset.rest);
-  asm("" : "+r"(address));
-  return address + int(offset.immediate) * int(sizeof(T));
+  constexpr int SIZE = sizeof(T);
+  return opaque(opaque(shared_address(array, offset.rest)) ^ int(offset.flips) * SIZE) + int(offset.immediate) * SIZE;
 }
 
 template <class T, class Index> INLINE T* operator+(T* memory, SplitOffset<Index> offset) {
-  if constexpr (sizeof(Index) == 8) asm("" : "+l"(offset.rest));
-  else asm("" : "+r"(offset.rest));
-  return memory + offset.rest + offset.immediate;
+  return memory + opaque(opaque(offset.rest) ^ offset.flips) + offset.immediate;
 }
 
 // Threads

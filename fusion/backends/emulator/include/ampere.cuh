@@ -39,7 +39,8 @@ inline u32 hidden(u32 word) { return word; }
 
 template <class T, class Source> inline void load_early(T& value, Source source, i64 offset) { value = source[offset]; }
 
-template <class A, class B> inline auto split_offset(A rest, B immediate) { return rest + immediate; }
+template <class T> inline T opaque(T x) { return x; }
+template <class A, class B, class C> inline auto split_offset(A rest, B flips, C immediate) { return (rest ^ flips) + immediate; }
 
 // One thread runs at a time.
 template <class T> inline void fence_device(Global<T>) {}

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-from fusion.ir.arithmetic import Rewriter, all_of
-from fusion.ir.index import less, minimum
-from fusion.ir.scalar import ZERO, Scalar, find_outermost
+from fusion.ir.arithmetic import Rewriter, all_of, apply, conjuncts
+from fusion.ir.index import less, maximum, minimum, negative, stride_of
+from fusion.ir.scalar import TRUE, ZERO, Scalar, find_outermost
 from fusion.lowering.programs.attention.score_data import ScoreData
 from fusion.lowering.programs.attention.visits import Visit
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.fragments import Element, ElementFunction, TiledMma
 from fusion.lowering.tile.work_tiles import WorkTile, evaluate_at
 from fusion.scheduler.attention.formulas import INSIDE
-from fusion.scheduler.schedule.intrinsics import TRAPPING_OPS
+from fusion.scheduler.schedule.intrinsics import TRAPPING_OPS, intrinsic
 from fusion.scheduler.schedule.nest import Axis
 
 At: TypeAlias = Callable[[Scalar], ElementFunction]
@@ -41,7 +42,8 @@ class ScoreTile:
         sums_rows: bool = False,
     ) -> None:
         self._cta, self._mma, self._inputs, self._data = cta, mma, data.inputs, data
-        self._width, self._first_column, self._sums_rows = width, first_column, sums_rows
+        self._width, self._first_column = width, first_column
+        self._bounded_axes = (data.inputs.columns, *[data.inputs.rows] * sums_rows)
         self._in_registers: dict[Scalar, ElementFunction] = {}
         self._prefetched: dict[Scalar, ElementFunction] = {}
         for x in data.inputs.by_row:
@@ -97,13 +99,39 @@ class ScoreTile:
             known = {x: self._data.column_value(x, stage, column) for x in self._inputs.by_column}
             known |= {x: source(element) for x, source in (*self._in_registers.items(), *given.items())}
             position = self._position(tile, element, clamped=False)
-            axes = (self._inputs.columns, *[self._inputs.rows] * self._sums_rows)
-            known[INSIDE] = all_of(less(position[axis], axis.extent) for axis in axes)
+            known[INSIDE] = all_of(less(position[axis], axis.extent) for axis in self._bounded_axes)
             clamped = _rewriter(self._position(tile, element, clamped=True, in_columns=is_partial), known)
             accesses = find_outermost([formula], lambda x: x in known or x.op in ("load", *TRAPPING_OPS))
-            return _rewriter(position, {**{x: clamped(x) for x in accesses}, **known})(formula)
+            known = {**{x: clamped(x) for x in accesses}, **known}
+            if not self._mma.atom.is_async:
+                tests = find_outermost([formula], lambda x: INSIDE in conjuncts(x))
+                known |= {x: self._against_row_limits(x, tile, element, known) for x in tests}
+            return _rewriter(position, known)(formula)
 
         return lambda formula: functools.partial(value, formula)
+
+    def _against_row_limits(
+        self, test: Scalar, tile: WorkTile, element: Element, known: Mapping[Scalar, Scalar]
+    ) -> Scalar:
+        """A test of visibility, in which the linear inequalities of each slope are one comparison with a constant.
+
+        Its other side is a limit for the thread's row. That saves the registers which `mma.sync` needs for operands.
+        """
+        column, in_row = self._inputs.columns.index, self._mma.column(element) - self._mma.column(Element())
+        position, start = (self._position(tile, e, clamped=False) for e in (element, Element(element.m, i=element.i)))
+        axes = (axis for axis in self._bounded_axes if less(position[axis], axis.extent) is not TRUE)
+        limits, others = defaultdict(list), []
+        for axis in axes:
+            limits[int(axis == self._inputs.columns)].append(start[axis] - axis.extent)
+        for x in (x for x in conjuncts(test) if x is not INSIDE):
+            is_linear = x.op == "negative" and x not in known
+            if is_linear and (slope := stride_of(x.args[0], column)) is not None and slope.is_constant:
+                limits[slope.value].append(_rewriter(start, known)(x.args[0]))
+            else:
+                others.append(_rewriter(position, known)(x))
+        tightest = {slope: intrinsic("opaque", functools.reduce(maximum, each)) for slope, each in limits.items()}
+        tests = [*(negative(limit + slope * in_row) for slope, limit in tightest.items()), *others]
+        return functools.reduce(functools.partial(apply, "bitwise_and"), tests) if tests else TRUE
 
     def _position(
         self, tile: WorkTile, element: Element, *, clamped: bool, in_columns: bool = True
