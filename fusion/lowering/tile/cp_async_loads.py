@@ -81,12 +81,15 @@ class CpAsyncLoader:
         return self.column_axis if self.view.inner == self.row_axis else self.row_axis
 
     def looked_up(self, target: SharedTile, origin: Mapping[Axis, Scalar]) -> CpAsyncLoader:
-        """Reads the view's table, if it has one, for all loads of tiles that have the lines of the one at `origin`."""
+        """Reads the view's table, if it has one, for all loads of tiles that have the lines of the one at `origin`.
+
+        A loader that has entries already overwrites them.
+        """
         cta, view, axis, shares = self.cta, self.view, self.line_axis, _Shares.of(self.cta, target)
         table = view.pages.number if view.pages else view.gathered.position if view.gathered else None
         if table is None:
             return self
-        entries = cta.declare("entries", table.dtype, shares.laps)
+        entries = self.entries or cta.declare("entries", table.dtype, shares.laps)
         start, end = self._span(axis)
         with cta.when(less(start, end) if axis in self.spans else TRUE):
             for lap in cta.unrolled("lap", shares.laps):

@@ -129,8 +129,8 @@ def _operand_registers(problem: GemmProblem, own: GemmConfig) -> int:
     widening = 2 if problem.widens_fp8(own) else 1
     if problem.quantized:
         return own.mma_tiles * sum(each.registers for each in problem.quantized) + DEQUANTIZING_REGISTERS + b
-    if promotion_k := problem.contraction.promotion_k:
-        k_blocks = promotion_k // own.atoms.mma_ss.k(problem.dtype)
+    if problem.contraction.promotion_k:
+        k_blocks = problem.tile_k // own.atoms.mma_ss.k(problem.dtype)
         partial = own.mma_tiles * ACCUMULATOR.registers(own.promotion_n)
         scales = sum(x.registers for x in problem.scale_tiles(own)[1:])
         return (a + own.promotion_n // 4) * k_blocks * widening + partial + scales + OVERLAP_REGISTERS

@@ -52,10 +52,15 @@ class KTiles:
         return stage
 
     def copy(self, k_tile: Scalar, stage: Scalar, part: tuple[int, int] = (0, 1)) -> None:
-        """Starts the copies of A and B for a k-tile of the last term. Past the last k-tile, they only write zeros."""
+        """Starts the copies of A and B for a k-tile of the last term. Past the last k-tile, they only write zeros.
+
+        K-tiles must come in order, as a table of rows along K is read one k-tile ahead.
+        """
         origin = self._origin(k_tile)
         for loader, target in zip(self._loaders, self._operands.in_stage(stage), strict=True):
             loader.load(target, origin, part=part)
+            if loader.line_axis == self._problem.k and part[0] == part[1] - 1:
+                loader.looked_up(target, self._origin(k_tile + 1))
 
     def _request(self) -> None:
         cta = self._cta
@@ -103,7 +108,7 @@ class KTiles:
         elif problem.contraction.grouped_by is GroupedBy.M and axis == problem.m == loader.line_axis:
             start, end = span_along(axis)
             loader = loader.within(axis, start if view.pages or view.gathered else ZERO, end)
-        return loader.looked_up(target, self._origin(ZERO)) if loader.line_axis == axis else loader
+        return loader.looked_up(target, self._origin(ZERO))
 
     def _packed(self, view: TmaView) -> TmaView:
         """The view of the tile's group, if memory holds each group's own row-major matrix in turn."""

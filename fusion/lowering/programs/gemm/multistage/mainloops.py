@@ -127,6 +127,8 @@ class Mainloops:
                     a_block, b_block = (x[stage].window(0, block * block_k, columns=block_k) for x in (a, self.b))
                     for total, partial in self._slices(accumulators.of_a(number), a_block, b_block):
                         promote(cta, total, partial, as_index(number), scaling)
+                if self.scales.blocks > 1:  # ptxas would load the scales and fragments of all blocks first, and spill.
+                    cta.call("scheduling_fence")
 
     def _slices(self, accumulator: Fragment, a: SharedTile, b: SharedTile) -> Iterator[tuple[Fragment, Fragment]]:
         """Yields each slice of the accumulator with its partial sum. A slice has all MMA tiles, so B is loaded once."""
