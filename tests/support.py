@@ -27,6 +27,9 @@ def target_gpu():
     return current_gpu(checked_arch(None))
 
 
+SIBLINGS = pytest.mark.hopper_only("launches that sibling GEMMs share")
+
+
 def need_clusters():
     if target_gpu().max_cluster == 1:
         pytest.skip("clusters need sm_90 or later")

@@ -96,6 +96,7 @@ def attention_source(score_mod):
     return report.kernels[-1].source
 
 
+@pytest.mark.hopper_only("wgmma")
 def test_a_score_function_is_called_while_wgmma_runs():
     source = attention_source(lambda score, b, h, i, j: score.sin())
     assert functions_in(source) == ["sin_call0(float a)"]

@@ -89,7 +89,7 @@ def both_passes(of_queries, of_keys, is_causal, queries, keys, group=1, backend=
     leaves = [x.double().requires_grad_() for x in wholes[:3]]
     output, sums = reference(*leaves, is_causal)
     expect(results, [output, sums, *torch.autograd.grad(output, leaves, wholes[3].double())], layouts)
-    if backend == "emulator" or (backend == "cuda" and torch.cuda.get_device_capability() == (9, 0)):
+    if backend in ("emulator", "cuda"):
         assert not report.fallbacks, report
     return kinds(report)
 

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import close, long
+from support import SIBLINGS, close, long
 from tuning import challengers_win, defaults_win, determinism, scripted
 
 import fusion
@@ -331,6 +331,7 @@ def test_a_race_against_cublas_overrules_the_estimate_unless_it_is_a_tie(hopper,
     assert ("cuBLAS was timed at 0.1 us" in str(report)) == (library_us == 0.1)
 
 
+@SIBLINGS
 @on_tensor_cores
 @pytest.mark.parametrize("is_fused", [True, False])
 def test_matmuls_that_would_share_a_launch_are_not_raced_alone(hopper, is_fused):

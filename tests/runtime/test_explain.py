@@ -16,7 +16,8 @@ from support import close
 import fusion
 from examples.rms_norm import define_rms_norm
 from fusion import DataType, FusionDefinition
-from fusion.lowering import GPU_PASSES
+from fusion.backends.cuda.archs import DEFAULT, described_gpu
+from fusion.lowering import GPU_PASSES, SM80_PASSES
 
 
 @on_kernel_backends
@@ -66,7 +67,7 @@ def test_a_cut_names_a_value_of_the_graph_and_a_reason():
 
 def test_a_gpu_is_described_for_cpu_tensors_and_runs_nothing():
     fd, inputs = define_scale("cuda"), [torch.ones(6, 40), 2.0]
-    assert fd.explain(inputs).device == "a described NVIDIA H100"
+    assert fd.explain(inputs).device == f"a described {described_gpu(DEFAULT.arch).name}"
     with pytest.raises(RuntimeError, match="needs cuda tensors"):
         fd.execute(inputs)
 
@@ -81,14 +82,15 @@ def test_the_ir_after_each_pass():
     graphs, (kernel,) = report.passes(), report.kernels
     assert list(graphs)[:2] == ["specialize", "simplify"] and graphs["place_outputs"] == report.graph
     passes = kernel.passes()
-    assert list(passes) == ["build_loops", *(each.__name__ for each in GPU_PASSES)]
+    expected = GPU_PASSES if described_gpu(DEFAULT.arch).has_dependent_launch else SM80_PASSES
+    assert list(passes) == ["build_loops", *(each.__name__ for each in expected)]
     assert "if " not in passes["index_accesses"] and "if " in passes["add_predicates"]
     assert "block_reduce(" in passes["insert_barriers"] and "block_reduce(" not in passes["lower_block_reductions"]
     assert "move(" not in passes["unswitch"] and "move(" in passes["vectorize"]
 
 
 def test_the_passes_of_a_matmul():
-    with FusionDefinition(backend="emulator", matmul="fusion") as fd:
+    with FusionDefinition(backend="emulator", matmul="fusion", arch="sm_90") as fd:
         x = fd.define_tensor([64, 64], contiguity=True, dtype=DataType.BFloat16)
         fd.add_output(fd.ops.matmul(x, x))
     passes = fd.explain([torch.empty(64, 64).bfloat16()]).kernels[0].passes()

@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 from frontend.dynamo.against_eager import agree, compiled, copies, gradients, strides
 from lowering.programs.matmuls import BF16, define, matrix, narrow
-from support import close, long
+from support import SIBLINGS, close, long
 
 import fusion
 from fusion import ops
 from fusion.runtime import Executor
 
-pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+pytestmark = [SIBLINGS, pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)]
 
 
 def jobs(report):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import close
+from support import close, target_gpu
 
 import fusion
 from examples.manual_schedule import define_row_sum
@@ -119,10 +119,9 @@ def test_a_run_keeps_the_device_and_the_constraints_that_compile_was_given():
 def test_a_kernel_is_launched_early_with_or_without_tma():
     executor = KernelExecutor()
     assert not executor.is_programmatic_dependent_launch_enabled()
-    is_sm80 = torch.cuda.is_available() and torch.cuda.get_device_capability() < (9, 0)
     for define in (define_column_sum, define_row_sum):
         executor.compile(define(None).fusion)
-        assert executor.is_programmatic_dependent_launch_enabled() != is_sm80
+        assert executor.is_programmatic_dependent_launch_enabled() == target_gpu().has_dependent_launch
 
 
 def test_the_scheduler_types_can_be_listed_as_in_pybind11():

@@ -82,7 +82,7 @@ def test_work_on_an_empty_tensor_does_not_count_as_a_launch():
 
 
 def test_the_wait_is_in_a_loop_that_comes_before_every_load():
-    (kernel,) = fusion.explain(lambda x, y: x * y, torch.randn(4096), torch.randn(1), backend="cuda").kernels
+    (kernel,) = fusion.explain(lambda x, y: x * y, torch.randn(4096), torch.randn(1), arch="sm_90").kernels
     before, _, after = nvrtc.compile_ptx(kernel.source, "sm_90").partition("griddepcontrol.wait")
     label = before[before.rindex("$L__") :].partition(":")[0]
     assert "ld.global" not in before
@@ -99,6 +99,7 @@ def test_equal_layers_after_the_first_share_a_kernel():
     assert len(later) == 3 and len(set(later)) == 1
 
 
+@pytest.mark.hopper_only("GEMMs that load before the wait")
 @on_kernel_backends
 @pytest.mark.parametrize(
     ("n", "k"), [(64, 13000), long(40000, 32)], ids=["more k-tiles than stages", "more tiles than SMs"]

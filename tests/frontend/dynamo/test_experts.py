@@ -127,7 +127,7 @@ def checkpointed(*arguments):
 def expect_no_copies(report):
     """Four of the six matmuls gather, and one of those also sums the gradient of the router's weights."""
     kernels = [kernel for kernel in report.kernels if kernel.scheduler == "matmul"]
-    gathering = [kernel.name for kernel in kernels if "cp_async_vector" in kernel.source]
+    gathering = [kernel.name for kernel in kernels if kernel._lowered.schedule.problem.gathers]
     assert len(gathering) == len(kernels) - 2 >= 4 and sum("sum" in name for name in gathering) == 1
     assert not any("atomic" in kernel.source for kernel in report.kernels)
 

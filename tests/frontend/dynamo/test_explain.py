@@ -26,7 +26,7 @@ def mlp(x, weight):
 
 
 def test_it_describes_a_gpu_for_cpu_tensors():
-    report = fusion.explain(lambda x, *, dim: (x * 2).softmax(dim), torch.randn(64, 256), dim=1, backend="cuda")
+    report = fusion.explain(lambda x, *, dim: (x * 2).softmax(dim), torch.randn(64, 256), dim=1, arch="sm_90")
     (kernel,) = report.kernels
     assert (report.backend, report.fallbacks) == ("cuda", ()) and "H100" in report.device
     assert (kernel.scheduler, kernel.bytes_moved) == ("inner", 2 * 64 * 256 * 4)

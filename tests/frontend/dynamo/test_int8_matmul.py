@@ -56,8 +56,7 @@ def test_split_k_keeps_sums_that_fp32_cannot_hold(backend):
     expected = exact(a, b)
     assert not torch.equal(expected.float().int(), expected)
     assert torch.equal(compiled(backend, int_mm, matmul="fusion", dynamic=False)(a, b), expected)
-    [kernel] = fusion.explain(int_mm, a, b, backend=backend.name, matmul="fusion").kernels
-    assert "send_accumulators" in kernel.source
+    assert "split-K" in fusion.explain(int_mm, a, b, backend=backend.name, matmul="fusion").kernels[-1].schedule
 
 
 def scaled(a, weight, row_scales, column_scales, bias):

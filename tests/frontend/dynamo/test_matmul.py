@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from frontend.dynamo.against_eager import agree, copies, gradients, on_kernel_backends, strides
-from support import long, nvrtc_arch
+from support import SIBLINGS, long, nvrtc_arch, target_gpu
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
@@ -146,7 +146,9 @@ def test_rope_in_the_epilogue_is_right_at_any_length(backend):
             assert strides(result) == strides(eager)
             assert (result - wanted).norm() <= 1.5 * (eager - wanted).norm()
     report = fusion.explain(projections, *given, backend=backend.name)
-    assert [(kernel.scheduler, kernel.jobs) for kernel in report.kernels] == [("matmul", 3)] and not report.fallbacks
+    if target_gpu().has_wgmma:  # Elsewhere V has no sibling's launch to join, and stays in cuBLAS.
+        assert [(each.scheduler, each.jobs) for each in report.kernels] == [("matmul", 3)] and not report.fallbacks
+    assert {each.scheduler for each in report.kernels} == {"matmul"}
 
 
 @on_kernel_backends
@@ -237,9 +239,9 @@ def two_residuals(x, w, v):
         (lambda x, w, v: torch.mul(*(x @ w).chunk(2, -1)), [1]),
         (lambda x, w, v: (x.t() @ w).tanh() * (x.t() @ v), [2]),
         (lambda x, w, v: ((gate := (x @ w).tanh()), gate * (x @ v)), [2]),
-        (lambda x, w, v: ((x @ w).tanh(), (x @ v).exp()), [2]),
+        pytest.param(lambda x, w, v: ((x @ w).tanh(), (x @ v).exp()), [2], marks=SIBLINGS),
         (lambda x, w, v: ((x @ w).tanh(), (v @ v).exp()), [1, 1]),
-        (lambda x, w, v: ((x @ w).tanh(), x @ v), [2]),
+        pytest.param(lambda x, w, v: ((x @ w).tanh(), x @ v), [2], marks=SIBLINGS),
         (lambda x, w, v: (x @ w, x @ v), ["mm", "mm"]),
         (lambda x, w, v: x @ w + v @ v, ["mm", 1]),
         (gate_of_its_own_result, [1, 1]),

@@ -64,6 +64,7 @@ def test_an_operand_that_tma_cannot_address_is_still_right(x, reason):
     close(fd.execute(inputs)[0], x.double() @ inputs[1].double().T, scale=8)
 
 
+@pytest.mark.hopper_only("TMA")
 def test_a_dim_that_tma_cannot_count_is_refused():
     # Unlike a new tensor, a storage is not filled with NaN, so it takes no memory.
     row = torch.empty(0, dtype=BF16).set_(torch.UntypedStorage(2**32)).view(1, 2**31)
