@@ -10,7 +10,7 @@ from tuning import scripted
 import fusion
 from fusion.frontend.dynamo.options import Options
 from fusion.frontend.dynamo.survey import explain_call
-from fusion.runtime.autotuning import contests, verdicts
+from fusion.runtime.autotuning import autotuner, contests, verdicts
 from fusion.runtime.autotuning.verdicts import LIBRARY
 
 pytestmark = pytest.mark.cautious
@@ -93,6 +93,7 @@ def test_a_loss_is_ours_only_if_its_logits_are_never_whole(is_chunked):
 def test_a_race_overrules_caution(request, monkeypatch, function, shapes, scheduler, library_us, is_ours):
     monkeypatch.setattr(contests, "MOST_CANDIDATES", 1)
     monkeypatch.setattr(verdicts, "environment", lambda: request.node.nodeid)  # No verdict comes from disk.
+    autotuner._contest_at.cache_clear()
     inputs, options = [half(*shape) / 4 for shape in shapes], {"backend": "emulator", "arch": "sm_80", "autotune": True}
     with scripted(lambda name: [library_us if name == LIBRARY else 10.0]):
         assert (scheduler in planned(function, *inputs, **options)[0]) == is_ours
