@@ -150,7 +150,8 @@ class Mainloops:
         return _KBlock(a, self.cta.b_fragment("b_block", self.b.rows, self.b.dtype))
 
     def _load(self, fragments: _KBlock, stage: Scalar, k_block: Scalar) -> None:
-        for fragment, tile in zip((*fragments.a, fragments.b), (*self.a, self.b), strict=True):
+        targets: list[Fragment | BFragment] = [*fragments.a, fragments.b]
+        for fragment, tile in zip(targets, (*self.a, self.b), strict=True):
             self.cta.load_operand(fragment, tile[stage].window(column=k_block * self._mma_k, columns=self._mma_k))
 
     def _multiply(self, accumulators: Accumulators, fragments: _KBlock) -> None:
