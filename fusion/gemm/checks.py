@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 from torch import Tensor, dtype, int32, strided
 
 from fusion.frontend.inlining import is_traced
-from fusion.gemm.settings import uses_tma
+from fusion.gemm.settings import has_kernels
 
 TMA_BYTES = 16
-"""TMA needs a tensor's base address and outer strides to be multiples of this many bytes."""
+"""TMA and `cp.async` need a tensor's base address and outer strides to be multiples of this many bytes."""
 
 Pair: TypeAlias = tuple[Tensor, Tensor]
 """Quantised data, and its scales."""
@@ -122,19 +122,19 @@ def misalignment(x: Tensor) -> int:
 
 
 def expect_addressable(name: str, x: Tensor, batch_dims: Container[int] = ()) -> None:
-    """Where the Hopper kernels run, raises if TMA cannot read `x`. The alternative would be a silently slow call."""
-    if not uses_tma(x.device):
+    """Where generated kernels run, raises if TMA or `cp.async` cannot read `x`, as the call would be silently slow."""
+    if not has_kernels(x.device):
         return
     if excess := misalignment(x):
-        raise RuntimeError(f"{name} starts {excess} bytes past a multiple of {TMA_BYTES}, but TMA needs it at one")
+        raise RuntimeError(f"{name} starts {excess} bytes past a multiple of {TMA_BYTES}, but kernels need it at one")
     if any(x.stride(dim) == 0 and x.size(dim) > 1 for dim in range(x.dim()) if dim not in batch_dims):
-        raise RuntimeError(f"{_with_strides(name, x)}, but TMA needs a matrix that is not expanded (stride 0)")
+        raise RuntimeError(f"{_with_strides(name, x)}, but kernels need a matrix that is not expanded (stride 0)")
     outer = [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
     if 1 in outer:
         outer.remove(1)
     if any(stride * x.element_size() % TMA_BYTES for stride in outer):
         raise RuntimeError(
-            f"{_with_strides(name, x)}, but TMA needs outer strides that are multiples of "
+            f"{_with_strides(name, x)}, but kernels need outer strides that are multiples of "
             f"{TMA_BYTES // x.element_size()} elements ({TMA_BYTES} bytes)"
         )
 

@@ -30,7 +30,7 @@ from fusion.gemm.logits import (
     logits_of,
     split_queries,
 )
-from fusion.gemm.settings import get_num_sms, uses_tma
+from fusion.gemm.settings import get_num_sms, has_kernels
 from fusion.ir import DataType, Scalar, index, primitives
 from fusion.ir.functions import fmod, maximum, reduce_sum, round_up, trunc_div, where
 from fusion.ir.matmuls import in_bounds
@@ -148,7 +148,7 @@ def _prepare(
     if indices is not None and queries != 1:
         raise RuntimeError(f"q has {queries} queries a request, but with indices it must have 1")
     is_addressable = _box_rows(page) >= LEAST_PAGE and (cache.stride(0) | cache.data_ptr()) % TMA_BYTES == 0
-    reads_in_place = uses_tma(cache.device) and is_addressable and not formats.is_mx
+    reads_in_place = has_kernels(cache.device) and is_addressable and not formats.is_mx
     copied_bytes = length * head_size(q[0]) * (torch.bfloat16 if formats.is_mx else formats.operands).itemsize
     requests_per_launch = requests if reads_in_place else max(MOST_WORKSPACE_BYTES // copied_bytes, 1)
     parts_of_q = len(q)

@@ -54,8 +54,8 @@ def backend(name: str | None) -> Iterator[None]:
         BACKEND.reset(token)
 
 
-def uses_tma(device: torch.device) -> bool:
-    """True if GEMMs on this device use the Hopper kernels: on a GPU, on the emulator, or only for `explain`."""
+def has_kernels(device: torch.device) -> bool:
+    """True if GEMMs on this device use generated kernels: on a GPU, on the emulator, or only for `explain`."""
     return registry.backend_for(BACKEND.get(), device).has_tensor_core_kernels(device)
 
 
@@ -69,7 +69,7 @@ def get_num_sms() -> int:
 
 
 def set_tc_util(tc_util: int) -> None:
-    """Records a percentage, with 0 for 100. It throttles no kernel on Hopper."""
+    """Records a percentage, with 0 for 100. It throttles no kernel."""
     LIMITS.tc_util = _within("the tensor cores' utilisation", tc_util, 100)
 
 
@@ -121,7 +121,7 @@ def get_mk_alignment_for_contiguous_layout() -> int:
 def get_theoretical_mk_alignment_for_contiguous_layout(
     expected_m: int | None = None, num_groups: int | None = None
 ) -> int:
-    """The alignment to pad groups of about `expected_m` rows to. On Hopper it is the same for any groups."""
+    """The alignment to pad groups of about `expected_m` rows to. It is the same for any groups."""
     return GROUP_ALIGNMENT
 
 

@@ -60,7 +60,7 @@ def test_an_unsupported_gpu_warns_once_and_runs_in_aten(reason):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         chosen = [registry.backend_for(None, GPU).name for _ in range(3)]
-        assert not fusion.gemm.settings.uses_tma(GPU)
+        assert not fusion.gemm.settings.has_kernels(GPU)
     assert chosen == ["aten"] * 3
     assert [reason in str(each.message) for each in caught] == [True]
     assert registry.backend_for(None, torch.device("cpu")).name == "cpu"

@@ -72,4 +72,4 @@ def test_bad_calls(place):
     refuses("its first size must be num_splits, 2", a, b, d[None], sqr_sum[None], 2)
     refuses("num_splits is 0", a, b, d, sqr_sum, 0)
     if place.has_kernels:
-        refuses("TMA needs", a[:, 4:68], b[:, :64], d, sqr_sum)
+        refuses("kernels need", a[:, 4:68], b[:, :64], d, sqr_sum)
