@@ -83,7 +83,7 @@ class AttentionConfig:
         tiles = f"{self.tile_queries} queries x {self.tile_keys} keys"
         warps = [f"{self.warps} warps of mma.sync"] * (not self.atoms.has_tma)
         stages = f"{self.stages} stage{'s' * (self.stages > 1 or self.atoms.has_tma)}"
-        staged = ["bias or mask by TMA"] * bool(self.score_stages)
+        staged = [f"bias or mask by {'TMA' if self.atoms.has_tma else 'cp.async'}"] * bool(self.score_stages)
         return ", ".join([tiles, *warps, stages, *staged, *self._features(), str(self.order)])
 
     def _features(self) -> list[str]:

@@ -42,6 +42,7 @@ def fits_shared_memory(f: AttentionFormulas, config: AttentionConfig, device: De
     else:
         held, streamed = queries * (row_bytes if f.gradients else ITEMSIZE * dim), keys
     column_bytes = score_inputs(f, is_transposed=isinstance(config, BackwardConfig)).column_bytes
+    held += config.score_stages * queries * keys * ITEMSIZE
     total = held + streamed * (config.stages * row_bytes + COLUMN_STAGES * column_bytes)
     return total <= shared_bytes_for_each(config.ctas_per_sm, device)
 
@@ -58,4 +59,5 @@ def _registers(f: AttentionFormulas, config: AttentionConfig, inputs: ScoreInput
         total, columns, floats = (dim + value_dim) // config.parts, config.tile_queries // config.parts, 2
     else:
         total, columns, floats = dim, config.tile_keys, 2
-    return config.mma_tiles * (total + columns * (floats + inputs.score_bytes / 4)) / 2
+    prefetched_bytes = inputs.score_bytes - ITEMSIZE * bool(config.score_stages)
+    return config.mma_tiles * (total + columns * (floats + prefetched_bytes / 4)) / 2

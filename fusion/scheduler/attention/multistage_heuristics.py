@@ -37,6 +37,7 @@ from fusion.scheduler.attention.division import (
 )
 from fusion.scheduler.attention.footprint import ITEMSIZE, head_dims
 from fusion.scheduler.attention.formulas import AttentionFormulas
+from fusion.scheduler.attention.inputs import score_inputs
 from fusion.scheduler.attention.multistage_footprint import fits, fits_shared_memory
 from fusion.scheduler.device import Device
 
@@ -104,7 +105,11 @@ def _listed(f: AttentionFormulas, sizes: Sizes, device: Device, atoms: Atoms) ->
         shapes: Iterator[AttentionConfig] = _forward(f, sizes, device)
     else:
         shapes = _backward(f, sizes) if holds_keys(f) else _query_gradient(f, sizes, device)
-    return (replace(each, atoms=atoms) for each in shapes)
+    staged = score_inputs(f, is_transposed=holds_keys(f)).staged
+    for each in shapes:
+        if staged is not None and staged.dtype.itemsize == ITEMSIZE and each.can_stage_scores:
+            yield replace(each, atoms=atoms, score_stages=each.stages)
+        yield replace(each, atoms=atoms)
 
 
 def _forward(f: AttentionFormulas, sizes: Sizes, device: Device) -> Iterator[ForwardConfig]:

@@ -29,5 +29,11 @@ class ScoreData:
         return load(self._columns[x], stage * self._width + column)
 
     def receive(self, visit: Visit, fragments: Mapping[Scalar, Fragment], first_column: Scalar) -> Scalar | None:
-        """Of the loads with an element for each score, fills the fragment of any that is staged, and returns it."""
+        """Of the loads with an element for each score, returns any that is staged.
+
+        Its fragment is filled either now, before the wait for the scores, or else by `read`.
+        """
         return None
+
+    def read(self, fragments: Mapping[Scalar, Fragment], stage: Scalar, first_column: Scalar, is_partial: bool) -> None:
+        """Comes just before the scores' formulas, in the branch for partial tiles and in that for full ones."""

@@ -13,7 +13,7 @@ from fusion.ir.scalar import TRUE, ZERO, Scalar, find_outermost
 from fusion.lowering.programs.attention.score_data import ScoreData
 from fusion.lowering.programs.attention.visits import Visit
 from fusion.lowering.tile.cta import Cta
-from fusion.lowering.tile.fragments import Element, ElementFunction, TiledMma
+from fusion.lowering.tile.fragments import Element, ElementFunction, Fragment, TiledMma
 from fusion.lowering.tile.work_tiles import WorkTile, evaluate_at
 from fusion.scheduler.attention.formulas import INSIDE
 from fusion.scheduler.schedule.intrinsics import TRAPPING_OPS, intrinsic
@@ -45,7 +45,7 @@ class ScoreTile:
         self._width, self._first_column = width, first_column
         self._bounded_axes = (data.inputs.columns, *[data.inputs.rows] * sums_rows)
         self._in_registers: dict[Scalar, ElementFunction] = {}
-        self._prefetched: dict[Scalar, ElementFunction] = {}
+        self._prefetched: dict[Scalar, Fragment] = {}
         for x in data.inputs.by_row:
             values = cta.row_fragment("row_value", mma, x.dtype)
             cta.map(values, functools.partial(self.at_row, tile, x))
@@ -72,7 +72,7 @@ class ScoreTile:
         staged = self._data.receive(visit, fragments, self._first_column)
         with cta.when(visit.is_partial, otherwise=lambda: start(False)):
             start(True)
-        self._prefetched = {x: each.__getitem__ for x, each in fragments.items()}
+        self._prefetched = fragments
 
     def evaluate(
         self, visit: Visit, stage: Scalar, given: Mapping[Scalar, ElementFunction], emit: Callable[[At, bool], None]
@@ -80,14 +80,18 @@ class ScoreTile:
         """Calls `emit(at, is_partial)` in a branch for partial tiles, and in one for full tiles."""
 
         def branch(is_partial: bool) -> None:
-            emit(self._evaluator(visit.tile, stage, {**self._prefetched, **given}, is_partial=is_partial), is_partial)
+            self._data.read(self._prefetched, stage, self._first_column, is_partial)
+            emit(self.at(visit, stage, given, is_partial=is_partial), is_partial)
 
         with self._cta.when(visit.is_partial, otherwise=lambda: branch(False)):
             branch(True)
 
-    def at(self, visit: Visit, stage: Scalar, given: Mapping[Scalar, ElementFunction]) -> At:
-        """For formulas that are the same in partial and in full tiles."""
-        return self._evaluator(visit.tile, stage, {**self._prefetched, **given}, is_partial=True)
+    def at(
+        self, visit: Visit, stage: Scalar, given: Mapping[Scalar, ElementFunction], *, is_partial: bool = True
+    ) -> At:
+        """By default, it is for formulas that are the same in partial and in full tiles."""
+        prefetched = {x: each.__getitem__ for x, each in self._prefetched.items()}
+        return self._evaluator(visit.tile, stage, {**prefetched, **given}, is_partial=is_partial)
 
     def _evaluator(
         self, tile: WorkTile, stage: Scalar, given: Mapping[Scalar, ElementFunction], *, is_partial: bool

@@ -29,13 +29,20 @@ class VisitLoop:
         self._cta, self._data, self._stages = cta, data, stages
         self._count, self._lookahead, self._number = visits.count(), visits.looking_ahead(depth), ZERO
 
-    def load(self, distance: int, *streams: CopiedTiles, clears_dead_rows: bool = False) -> None:
-        """Commits a group of copies, which has the tiles of the visit `distance` after the current one, if any."""
+    def load(
+        self, distance: int, *streams: CopiedTiles, clears_dead_rows: bool = False, has_scores: bool = True
+    ) -> None:
+        """Commits a group of copies, which has the tiles of the visit `distance` after the current one, if any.
+
+        With `has_scores`, the group also has that visit's tile of a bias or a mask.
+        """
 
         def start(visit: Visit) -> None:
             stage, may_be_dead = (self._number + distance) % self._stages, visit.is_partial
             for stream in streams:
                 stream.load(visit.tile.origin, stage, may_be_dead=may_be_dead if clears_dead_rows else FALSE)
+            if has_scores:
+                self._data.load_staged(visit, stage)
 
         self._with_visit(distance, start)
         self._cta.call("cp_async_commit")
@@ -74,7 +81,7 @@ class AlternatingLoop:
 
     Each wait for one stream frees the other's latest stage. So even with one stage, each is copied while the other is
     read. The second stream's tile is summed over its rows, so its dead rows become zeros. With `clears_first`, so do
-    the first's.
+    the first's. A tile of a bias or a mask comes with the second.
     """
 
     def __init__(
@@ -108,4 +115,5 @@ class AlternatingLoop:
 
     def _load(self, turn: int) -> None:
         """Turns count the tiles of both streams, from the current visit's first."""
-        self._loop.load(turn // 2, self._streams[turn % 2], clears_dead_rows=self._clears[turn % 2])
+        distance, which = divmod(turn, 2)
+        self._loop.load(distance, self._streams[which], clears_dead_rows=self._clears[which], has_scores=which == 1)
