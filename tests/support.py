@@ -35,6 +35,11 @@ def need_clusters():
         pytest.skip("clusters need sm_90 or later")
 
 
+def need_shared_memory(kilobytes):
+    if target_gpu().shared_bytes < kilobytes << 10:
+        pytest.skip(f"its kernel needs {kilobytes} KB of shared memory")
+
+
 def nvrtc_arch():
     """What NVRTC compiles the kernels of the described GPU for."""
     gpu = described_gpu(checked_arch(None))

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lowering.programs.matmuls import BF16, define, matrix
-from support import long
+from support import long, need_shared_memory
 
 import fusion
 from fusion import DataType, ops
@@ -183,6 +183,7 @@ def test_other_work_is_stored(hopper, case):
 
 
 def test_rows_that_every_cta_would_take_long_to_normalise_are_stored():
+    need_shared_memory(128)
     assert launches(mlp, *mlp_inputs(16, 2048)) == ["gemv", "inner", "gemv", "gemv"]
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from lowering.programs.matmuls import BF16, matrix
 from lowering.programs.quantized_weights import FORMATS, check_every_code, linear, padded
-from support import close, long, nvrtc_arch, target_gpu
+from support import close, long, need_shared_memory, nvrtc_arch, target_gpu
 
 import fusion
 from fusion.backends.cuda import nvrtc
@@ -49,6 +49,7 @@ def force(monkeypatch, **changes):
     ],
 )
 def test_sizes_and_types(run, m, n, k, dtype):
+    need_shared_memory(2 * m * k // 1024 + 32)
     x, w, bias = matrix(m, k, dtype=dtype), matrix(n, k, dtype=dtype), matrix(1, n, dtype=dtype)[0]
     close(run(F.linear, x, w, bias), F.linear(x.double(), w.double(), bias.double()))
 
@@ -191,6 +192,7 @@ def test_the_weight_counts_among_the_bytes_that_a_launch_moves(backend):
 @pytest.mark.parametrize("name", ["int8", "int8 groups", "e4m3", "int4", "mxfp4"])
 def test_real_sizes_do_not_spill(backend, name, rows):
     """Only MXFP4, whose formula takes a dozen integer ops for each weight, may spill a few registers."""
+    need_shared_memory(8 * rows + 64)
 
     def gated(x, *tensors):
         gate, up = (linear(name)(x, *tensors[n::2]) for n in range(2))
