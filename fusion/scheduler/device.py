@@ -11,6 +11,9 @@ WARPGROUP = 4 * WARP
 MAX_THREADS = 1024
 MAX_GRID = (2**31 - 1, 65535, 65535)
 REGISTERS_PER_SM = 65536
+LINE_BYTES = 128
+SECTOR_BYTES = 32
+"""L2 serves a cache line in sectors of this size."""
 MIN_BLOCK_BYTES = 6 << 10
 """The least that a block must move to keep memory busy. In a dependent launch, an H200 starts one block in 1.2 ns."""
 SMS_PER_GPC = (18, 18, 16, 16, 16, 16, 16, 8)

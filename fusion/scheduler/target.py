@@ -105,12 +105,13 @@ def only_candidate(
     return lambda formulas, sizes, target: [choose(formulas, sizes, target)]
 
 
-def unique(listed: Iterable[Params], key: Callable[[Params], Hashable]) -> Iterator[Params]:
+def unique(listed: Iterable[Params], key: Callable[[Params], Hashable] = lambda each: each) -> Iterator[Params]:
     """The first of the parameters with each key, so that the few candidates that get timed differ in what matters."""
-    firsts: dict[Hashable, Params] = {}
+    seen: set[Hashable] = set()
     for each in listed:
-        firsts.setdefault(key(each), each)
-    return iter(firsts.values())
+        if (own := key(each)) not in seen:
+            seen.add(own)
+            yield each
 
 
 def cannot_shrink(params: Params) -> Params:

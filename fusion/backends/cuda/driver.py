@@ -18,10 +18,10 @@ import torch
 from fusion.backends.code import KernelCode, TensorMapLayout
 from fusion.backends.interface import Geometry, Grid, KernelCall, MapGeometry
 from fusion.backends.torch_internals import current_stream
+from fusion.scheduler.device import LINE_BYTES
 
 _DEFAULT_SHARED_LIMIT = 48 << 10
 _MAP_BYTES = _MAP_ALIGNMENT = 128
-_LINE_BYTES = 128
 _NOT_ENCODED = -1
 
 
@@ -144,7 +144,7 @@ class _TensorMap:
     def resize(self, geometry: MapGeometry) -> None:
         if geometry != self._geometry:
             self._set_dims(*geometry[1], *geometry[2])
-            self._promotion.value = _l2_promotion(math.gcd(_LINE_BYTES, *geometry[2]))
+            self._promotion.value = _l2_promotion(math.gcd(LINE_BYTES, *geometry[2]))
             self._geometry, self.address = geometry, _NOT_ENCODED
 
     def point_at(self, address: int, device: int) -> None:
@@ -159,7 +159,7 @@ class _TensorMap:
 @functools.cache
 def _l2_promotion(row_alignment: int) -> int:
     """The granularity at which TMA fetches into L2. Rows that straddle cache lines load slower with the widest."""
-    size = 256 if row_alignment == _LINE_BYTES else 128
+    size = 256 if row_alignment == LINE_BYTES else 128
     return int(getattr(_driver().CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{size}B").value)
 
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
@@ -24,7 +24,7 @@ from fusion.runtime.autotuning.scratch import Scratch
 from fusion.runtime.invariants import ends_of_octaves
 from fusion.runtime.kernels import Lowered, compile_all, kernels_for, kernels_with, scheduler_of
 from fusion.runtime.plan_builder import map_layouts
-from fusion.scheduler.target import Work
+from fusion.scheduler.target import Work, unique
 
 MOST_CANDIDATES = 6
 """The number of a scheduler's candidates that compete, with its own choice."""
@@ -56,7 +56,7 @@ class Contest:
     def challengers(self) -> dict[str, Hashable]:
         """The parameters other than the scheduler's choice, by the names that they race under."""
         listed = scheduler_of(self._work, self._target).candidates(self._work, self._chosen_for, self._target)
-        return {repr(each): each for each in itertools.islice(_distinct(listed), 1, MOST_CANDIDATES)}
+        return {repr(each): each for each in itertools.islice(unique(listed), 1, MOST_CANDIDATES)}
 
     @functools.cached_property
     def default(self) -> Candidate:
@@ -127,13 +127,5 @@ class Contest:
 def compile_contests(contests: Sequence[Contest], jit: Jit) -> None:
     """Compiles each contest's kernels while the next one's are lowered. A failure is left for the race to meet."""
     with ThreadPoolExecutor(os.cpu_count(), "fusion-compile") as pool:
-        for code in _distinct(code for each in contests for code in each.codes):
+        for code in unique(code for each in contests for code in each.codes):
             pool.submit(compile_all, jit, [code])
-
-
-def _distinct(items: Iterable[Any]) -> Iterator[Any]:
-    seen = set()
-    for each in items:
-        if each not in seen:
-            seen.add(each)
-            yield each

@@ -9,13 +9,11 @@ from typing import NamedTuple
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.scalar import ONE
 from fusion.scheduler.access import ceil_div
+from fusion.scheduler.device import LINE_BYTES
 from fusion.scheduler.gemm.config import GemmConfig
 from fusion.scheduler.gemm.problem import GemmProblem
 from fusion.scheduler.schedule.computes import Store
 from fusion.scheduler.tma import TmaView
-
-LINE_BYTES = 128
-SECTOR_BYTES = 32
 
 
 class Alignments(NamedTuple):

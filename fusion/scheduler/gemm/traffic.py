@@ -8,9 +8,9 @@ from typing import NamedTuple
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.atoms import ACCUMULATOR
 from fusion.scheduler.cost_model import CostModel
+from fusion.scheduler.device import LINE_BYTES, SECTOR_BYTES
 from fusion.scheduler.gemm.config import WIDEST_SWIZZLE, GemmConfig
 from fusion.scheduler.gemm.problem import GemmProblem
-from fusion.scheduler.gemm.sizes import LINE_BYTES, SECTOR_BYTES
 
 
 class Side(NamedTuple):

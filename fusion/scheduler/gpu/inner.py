@@ -104,7 +104,7 @@ shrink = cannot_shrink
 @functools.lru_cache(maxsize=1024)
 def _choose(formulas: Formulas, width: int, vectors: int, rows: int, device: Device) -> Params:
     """Picks the cheapest register layout for a row of `vectors` vectors, or else streams the row."""
-    passes = RowPasses(make_online(formulas))
+    passes = _fewest_passes(formulas)
     problem = _Problem.of(formulas, width, vectors, rows, device)
     reads_once = passes.reduction_passes + bool(passes.last_pass) == 1
     longest = (MAX_READ_ONCE_BYTES if passes.reduction_passes else 4 << 10) if reads_once else MAX_CACHED_ROW_BYTES
@@ -123,7 +123,7 @@ def _cached(formulas: Formulas, problem: _Problem) -> Iterator[Params]:
     def can_cache(layout: RegisterLayout) -> bool:
         return 0 < layout.vectors * intermediate_bytes <= MAX_INTERMEDIATE_BYTES and layout.cluster == 1
 
-    if RowPasses(make_online(formulas)).reduction_passes >= MANY_PASSES:
+    if _fewest_passes(formulas).reduction_passes >= MANY_PASSES:
         fitting = list(filter(can_cache, fitting)) or fitting
     for layout in sorted(fitting, key=problem.cost):
         yield Params(
@@ -136,6 +136,12 @@ def _cached(formulas: Formulas, problem: _Problem) -> Iterator[Params]:
             min_blocks=min(problem.resident_blocks(layout), max(RESIDENT_BYTES // problem.block_bytes(layout), 3), 8),
             prefetch_distance=problem.prefetch_distance(is_light=problem.is_plain and not intermediate_bytes),
         )
+
+
+@functools.lru_cache(maxsize=256)
+def _fewest_passes(formulas: Formulas) -> RowPasses:
+    """The row passes that remain when every reduction that can be made online is."""
+    return RowPasses(make_online(formulas))
 
 
 def _rows_per_block(threads: int) -> int:

@@ -28,7 +28,7 @@ def transpose_in_shared(
         if write_width > 1:
             pitch, place = side, (column + row // read_width * (VECTOR_BYTES // value.dtype.itemsize)) % side
         else:
-            pitch, place = side + max(BANK_BYTES // value.dtype.itemsize, 1), column
+            pitch, place = side + _one_bank(value), column
         tile = Buffer(f"transp{number}", value.dtype, SHARED, as_index(side * pitch))
         stores.append(Store(tile, row * pitch + place, value))
     return tuple(stores), {store.value: load(store.buffer, store.offset) for store in stores}
@@ -44,8 +44,13 @@ def transpose_shifted(
     rows, columns = axes
     stores, loads = [], {}
     for number, value in enumerate(values):
-        pitch = columns.extent + max(BANK_BYTES // value.dtype.itemsize, 1)
+        pitch = columns.extent + _one_bank(value)
         tile = Buffer(f"transp{number}", value.dtype, SHARED, rows.extent * pitch)
         stores.append(Store(tile, rows.index * pitch + columns.index, value))
         loads[value] = load(tile, read_row * pitch + columns.index)
     return tuple(stores), loads
+
+
+def _one_bank(value: Scalar) -> int:
+    """The elements of padding that move each row of a tile on by one bank."""
+    return max(BANK_BYTES // value.dtype.itemsize, 1)
