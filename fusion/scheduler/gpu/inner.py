@@ -220,7 +220,12 @@ def _streamed(formulas: Formulas, problem: _Problem) -> Params:
     reduces, lanes = bool(formulas.row_reductions), threads_per_scale_block(formulas, problem.width)
     unroll = min(max((64 if reduces else 32) // problem.vector_bytes, 1), MAX_UNROLL)
     if not reduces:
-        threads = max(BLOCK_THREADS, lanes)
+        # If the length is an argument, blocks past a row's end take as long to start as the others, but move nothing.
+        live_share = 1 if formulas.columns.extent.is_constant else 2 / 3
+        moved = BLOCK_THREADS * unroll * (problem.vector_bytes + problem.stored_bytes) * live_share
+        chunks = ceil_div(problem.vectors, BLOCK_THREADS * unroll)
+        is_launch_bound = chunks > 1 and problem.device.is_launch_bound(problem.rows * chunks, moved)
+        threads = max(BLOCK_THREADS * (2 if is_launch_bound else 1), lanes)
         splits = min(ceil_div(problem.vectors, threads * unroll), MAX_GRID[1])
         return Params(problem.width, threads, unroll, cached=False, splits=splits)
     # A thread should have several chunks to reduce, as long as that leaves enough threads.
