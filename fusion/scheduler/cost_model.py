@@ -58,6 +58,8 @@ class CostModel:
     """The time to store an epilogue subtile through shared memory."""
     subtile_input: Annotated[float, "cycles/subtile"]
     """The time to wait for a subtile's inputs, if the epilogue has one stage."""
+    partial_input_line: Annotated[float, "cycles/line"]
+    """The further wait for inputs whose subtiles have rows shorter than a cache line, for each line's worth unused."""
     split_k_barriers: Annotated[float, "cycles/tile"]
     promotion_latency: Annotated[float, "cycles/slice"]
     """The time from the end of a slice's MMAs to the start of the next slice's, without the additions."""
@@ -126,6 +128,7 @@ HOPPER_COSTS = CostModel(
     epilogue_start=86,
     subtile=101,
     subtile_input=480,
+    partial_input_line=1.5,
     split_k_barriers=1670,
     promotion_latency=95,
     promotion_k_tile=84,

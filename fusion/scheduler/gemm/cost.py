@@ -21,7 +21,7 @@ from fusion.scheduler.gemm.column_sums import SUM_INSTRUCTIONS
 from fusion.scheduler.gemm.config import MMA_M, GemmConfig
 from fusion.scheduler.gemm.problem import GemmProblem
 from fusion.scheduler.gemm.sizes import Sizes
-from fusion.scheduler.gemm.traffic import Loads, Side, epilogue_l2_bytes, operand_loads
+from fusion.scheduler.gemm.traffic import Loads, Side, epilogue_l2_bytes, operand_loads, partial_input_lines
 from fusion.scheduler.schedule.buffers import read
 from fusion.scheduler.schedule.computes import expressions
 from fusion.scheduler.tma import SWIZZLE_BYTES
@@ -249,6 +249,7 @@ class Estimate:
         subtile = costs.subtile + costs.subtile_input * has_inputs / stages if stages else 0
         element = self._element(costs.staged_bytes if stages else costs.direct_bytes) + self._unstaged()
         in_sm = config.tile_m * config.tile_n * element + config.subtiles * subtile
+        in_sm += costs.partial_input_line * partial_input_lines(problem, config) if stages else 0
         l2 = epilogue_l2_bytes(problem, config, self.sizes.alignments.result, costs) * busy_sms / costs.l2_bytes
         return costs.epilogue_start + self._split_k() + soft_maximum(4, in_sm, l2)
 

@@ -11,6 +11,8 @@ from fusion.scheduler.cost_model import CostModel
 from fusion.scheduler.device import LINE_BYTES, SECTOR_BYTES
 from fusion.scheduler.gemm.config import WIDEST_SWIZZLE, GemmConfig
 from fusion.scheduler.gemm.problem import GemmProblem
+from fusion.scheduler.schedule.computes import Store
+from fusion.scheduler.tma import TmaView
 
 
 class Side(NamedTuple):
@@ -54,13 +56,22 @@ def operand_loads(side: Side, tile_k: int, tiles_per_edge: int, costs: CostModel
 
 
 def epilogue_l2_bytes(problem: GemmProblem, config: GemmConfig, alignment: int, costs: CostModel) -> float:
-    """What the inputs and the results of one tile take from L2. A transposed subtile's rows are only 16 long."""
-    views = [
-        (ACCUMULATOR.rows if view.inner == problem.m else config.subtile_n, view.buffer.dtype.itemsize)
-        for _, view in problem.tma_accesses
-    ]
-    each = sum(_row_l2_bytes(length * itemsize, alignment, costs) / length for length, itemsize in views)
+    """What the inputs and the results of one tile take from L2."""
+    rows = (_subtile_row(problem, config, view) for _, view in problem.tma_accesses)
+    each = sum(_row_l2_bytes(length * itemsize, alignment, costs) / length for length, itemsize in rows)
     return config.tile_m * config.tile_n * each / config.split_k
+
+
+def partial_input_lines(problem: GemmProblem, config: GemmConfig) -> float:
+    """The cache lines' worth of bytes that the subtiles of one tile's inputs touch, but leave to other subtiles."""
+    rows = (_subtile_row(problem, config, view) for x, view in problem.tma_accesses if not isinstance(x, Store))
+    each = sum(max(1 - length * itemsize / LINE_BYTES, 0) / length for length, itemsize in rows)
+    return config.tile_m * config.tile_n * each / config.split_k
+
+
+def _subtile_row(problem: GemmProblem, config: GemmConfig, view: TmaView) -> tuple[int, int]:
+    """The elements in one row of a tensor's subtile, and the bytes of each. A transposed one's rows are 16 long."""
+    return ACCUMULATOR.rows if view.inner == problem.m else config.subtile_n, view.buffer.dtype.itemsize
 
 
 def _row_l2_bytes(length: int, alignment: int, costs: CostModel) -> float:
