@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from fusion.lowering.programs.attention import backward, forward, query_gradient
-from fusion.lowering.programs.attention.multistage import backward as multistage_backward
-from fusion.lowering.programs.attention.multistage import forward as multistage_forward
-from fusion.lowering.programs.attention.multistage import query_gradient as multistage_query_gradient
+from fusion.lowering.programs.attention.backward import build_backward
+from fusion.lowering.programs.attention.forward import build_forward
+from fusion.lowering.programs.attention.multistage.backward import build_multistage_backward
+from fusion.lowering.programs.attention.multistage.forward import build_multistage_forward
+from fusion.lowering.programs.attention.multistage.query_gradient import build_multistage_query_gradient
+from fusion.lowering.programs.attention.query_gradient import build_query_gradient
 from fusion.lowering.simt.kernel import Kernel
 from fusion.scheduler.attention.config import AttentionSchedule, BackwardConfig, ForwardConfig
 
@@ -14,7 +16,7 @@ def build_attention(schedule: AttentionSchedule) -> Kernel:
     has_tma = schedule.config.atoms.has_tma
     match config := schedule.config:
         case ForwardConfig():
-            return (forward if has_tma else multistage_forward).build_forward(schedule, config)
+            return (build_forward if has_tma else build_multistage_forward)(schedule, config)
         case BackwardConfig():
-            return (backward if has_tma else multistage_backward).build_backward(schedule, config)
-    return (query_gradient if has_tma else multistage_query_gradient).build_query_gradient(schedule, config)
+            return (build_backward if has_tma else build_multistage_backward)(schedule, config)
+    return (build_query_gradient if has_tma else build_multistage_query_gradient)(schedule, config)

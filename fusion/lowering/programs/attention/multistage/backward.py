@@ -30,7 +30,7 @@ from fusion.scheduler.attention.softmax import mul
 from fusion.scheduler.schedule.buffers import load
 
 
-def build_backward(schedule: AttentionSchedule, config: BackwardConfig) -> Kernel:
+def build_multistage_backward(schedule: AttentionSchedule, config: BackwardConfig) -> Kernel:
     f, cta, parts = schedule.formulas, Cta(config.atoms, config.warps), config.parts
     data, mma = CopiedScoreData(cta, f, config), cta.warp_tiled_mma(config.warps // parts, config.mma_tiles)
     work = Work(f, config, holds_keys=True, splits=config.head_splits)

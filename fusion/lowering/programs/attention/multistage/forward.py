@@ -25,7 +25,7 @@ from fusion.scheduler.attention.config import AttentionSchedule, ForwardConfig, 
 from fusion.scheduler.attention.formulas import LOG_SUM, OUTPUT, ROW_MAX
 
 
-def build_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
+def build_multistage_forward(schedule: AttentionSchedule, config: ForwardConfig) -> Kernel:
     f, cta = schedule.formulas, Cta(config.atoms, config.warps)
     data, mma = CopiedScoreData(cta, f, config), cta.warp_tiled_mma(config.warps, config.mma_tiles)
     work = Work(f, config, holds_keys=False, splits=config.splits)

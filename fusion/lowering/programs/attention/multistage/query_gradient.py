@@ -24,7 +24,7 @@ from fusion.scheduler.attention.formulas import D_QUERY
 from fusion.scheduler.attention.softmax import mul
 
 
-def build_query_gradient(schedule: AttentionSchedule, config: AttentionConfig) -> Kernel:
+def build_multistage_query_gradient(schedule: AttentionSchedule, config: AttentionConfig) -> Kernel:
     f, cta = schedule.formulas, Cta(config.atoms, config.warps)
     data, mma = CopiedScoreData(cta, f, config), cta.warp_tiled_mma(config.warps, config.mma_tiles)
     work = Work(f, config, holds_keys=False)
