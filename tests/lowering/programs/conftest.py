@@ -1,6 +1,6 @@
 import pytest
 import torch
-from lowering.programs.matmuls import define
+from lowering.programs.matmuls import define, working_kernels
 from support import close, nvrtc_arch
 
 
@@ -19,12 +19,9 @@ def check(hopper):
     def run(case, inputs, kernels=("matmul",), **options):
         fd, moved = define(case.program, inputs, hopper.name, **options), hopper.move_all(inputs)
         report = fd.explain(moved)
-        kernel = next((each for each in report.kernels if each.scheduler == "matmul"), None)
-        assert kernel is not None, str(report)
-        if "count_arrival" in kernel.source:  # Split-K without clusters first zeroes its counters.
-            at = kernels.index("matmul")
-            kernels = *kernels[:at], "pointwise", *kernels[at:]
-        assert (tuple(each.scheduler for each in report.kernels), report.fallbacks) == (kernels, ()), str(report)
+        found = working_kernels(report)
+        assert (tuple(each.scheduler for each in found), report.fallbacks) == (kernels, ()), str(report)
+        kernel = found[kernels.index("matmul")]
         usage = nvrtc.resource_usage(kernel.source, nvrtc_arch())
         assert (usage.spill_bytes, usage.serializes_wgmma) == (0, False), kernel.schedule
         expected = case.reference(*(x.double() if x.is_floating_point() else x for x in inputs))

@@ -1,6 +1,7 @@
 """Scaled and grouped matmuls, written straight in the IR."""
 
 import torch
+from lowering.programs.matmuls import working_kernels
 from support import close, nvrtc_arch
 
 from fusion.backends.cuda import nvrtc
@@ -28,8 +29,7 @@ def check(backend, program, inputs, expected, targets=(), alone=True):
     work, moved = executor(program, inputs, backend.name, targets), backend.move_all(inputs)
     report = work.explain(moved)
     (kernel,) = (each for each in report.kernels if each.scheduler == "matmul")
-    zeroes_counters = "count_arrival" in kernel.source  # Split-K without clusters takes a kernel for that.
-    assert (len(report.kernels) == 1 + zeroes_counters, report.fallbacks) == (alone, ()), str(report)
+    assert (len(working_kernels(report)) == 1, report.fallbacks) == (alone, ()), str(report)
     usage = nvrtc.resource_usage(kernel.source, nvrtc_arch())
     assert (usage.spill_bytes, usage.serializes_wgmma) == (0, False), kernel.schedule
     for actual, wanted in zip(work.run(moved), expected, strict=True):

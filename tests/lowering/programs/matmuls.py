@@ -38,6 +38,12 @@ def define(program, inputs, backend="cuda", matmul="fusion", **options):
     return fd
 
 
+def working_kernels(report):
+    """A report's kernels, without those that only zero the counters of a split-K that has no clusters."""
+    following = [*(each.source for each in report.kernels[1:]), ""]
+    return [each for each, later in zip(report.kernels, following) if "count_arrival" not in later]
+
+
 def force(monkeypatch, config, **changes):
     """Makes the scheduler take these tiles, on so few CTAs that each computes several.
 

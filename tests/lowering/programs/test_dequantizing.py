@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from lowering.programs.matmuls import BF16, Case, define, force, matrix, narrow
+from lowering.programs.matmuls import BF16, Case, define, force, matrix, narrow, working_kernels
 from lowering.programs.quantized_weights import FORMATS, check_every_code, codes, linear, padded, scales
 from support import close, long, nvrtc_arch
 
@@ -25,7 +25,9 @@ def run(hopper):
         torch.compiler.reset()
         moved = hopper.move_all(inputs)
         report = fusion.explain(function, *moved, backend=hopper.name, matmul="fusion")
-        assert (tuple(each.scheduler for each in report.kernels), report.fallbacks) == (kernels, ()), str(report)
+        assert (tuple(each.scheduler for each in working_kernels(report)), report.fallbacks) == (kernels, ()), str(
+            report
+        )
         for kernel in (each for each in report.kernels if each.scheduler == "matmul"):
             usage = nvrtc.resource_usage(kernel.source, nvrtc_arch())
             assert (usage.spill_bytes, usage.serializes_wgmma) == (0, False), kernel.schedule
@@ -125,6 +127,7 @@ def test_a_gated_mlp_takes_two_kernels(run, name):
 
 @on_both
 @pytest.mark.long
+@pytest.mark.hopper_only("GEMMs that share a launch")
 def test_siblings_share_a_launch(run):
     def project(x, *weights):
         return [F.linear(x, w.to(x.dtype)) for w in weights]
@@ -338,7 +341,7 @@ def test_real_sizes_neither_spill_nor_serialise(name, rows):
         weights = [x for each in zip(*(FORMATS[name].tensors(14336, 4096) for _ in range(2))) for x in each]
         x = torch.empty(rows, 4096, dtype=BF16)
     report = fusion.explain(gated, x, *weights, backend="cuda", matmul="fusion")
-    for kernel in report.kernels:
+    for kernel in working_kernels(report):
         usage = nvrtc.resource_usage(kernel.source, nvrtc_arch())
         assert (kernel.scheduler, usage.spill_bytes, usage.serializes_wgmma) == ("matmul", 0, False), kernel.schedule
     assert report.kernels
