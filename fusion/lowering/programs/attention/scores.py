@@ -124,7 +124,7 @@ class ScoreTile:
         column, in_row = self._inputs.columns.index, self._mma.column(element) - self._mma.column(Element())
         position, start = (self._position(tile, e, clamped=False) for e in (element, Element(element.m, i=element.i)))
         axes = (axis for axis in self._bounded_axes if less(position[axis], axis.extent) is not TRUE)
-        limits, others = defaultdict(list), []
+        limits, tests = defaultdict(list), []
         for axis in axes:
             limits[int(axis == self._inputs.columns)].append(start[axis] - axis.extent)
         for x in (x for x in conjuncts(test) if x is not INSIDE):
@@ -132,9 +132,10 @@ class ScoreTile:
             if is_linear and (slope := stride_of(x.args[0], column)) is not None and slope.is_constant:
                 limits[slope.value].append(_rewriter(start, known)(x.args[0]))
             else:
-                others.append(_rewriter(position, known)(x))
-        tightest = {slope: intrinsic("opaque", functools.reduce(maximum, each)) for slope, each in limits.items()}
-        tests = [*(negative(limit + slope * in_row) for slope, limit in tightest.items()), *others]
+                tests.append(_rewriter(position, known)(x))
+        for slope, each in limits.items():
+            sign = -1 if slope >= 0 else 1  # It leaves the limit alone on its side of the comparison.
+            tests.append(negative(slope * in_row + sign * intrinsic("opaque", sign * functools.reduce(maximum, each))))
         return functools.reduce(functools.partial(apply, "bitwise_and"), tests) if tests else TRUE
 
     def _position(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusion.ir.arithmetic import all_of
 from fusion.ir.index import less
-from fusion.ir.scalar import FALSE
+from fusion.ir.scalar import FALSE, TRUE
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.shared_tiles import SharedTile
 from fusion.lowering.tile.work_tiles import WorkTile
@@ -26,9 +26,11 @@ def add_query_gradient(
     mma, columns = cta.warp_tiled_mma(down, dims // (down * WARP_ROWS)), queries * down // cta.warps
     dq, first = cta.fragment("dq", mma, columns), cta.warp // down * columns
     cta.mma(dq, keys.T, d_products.T.window(first, rows=columns), accumulate=FALSE)
+    # The workspace has whole tiles of queries, and those past the end add zeros.
+    guarded = (f.dim, f.query) if less(f.query.extent, queries) is TRUE else (f.dim,)
     for e in cta.elements(dq):
         at = {f.query: tile.origin[f.query] + first + mma.column(e), f.dim: mma.row(e)}
-        with cta.when(all_of(less(index, axis.extent) for axis, index in at.items())):
+        with cta.when(all_of(less(at[axis], axis.extent) for axis in guarded)):
             cta.call("atomic_add", store.buffer, tile.evaluate(store.offset, at), dq[e], writes=store.buffer)
 
 
