@@ -346,7 +346,7 @@ class Executor:
         """The name of the call's plan in the store, and that plan if the store has it."""
         if self._plans is None or device is None or any(map(_has_no_layout, arguments)):
             return "", None
-        name = name_of(arguments, self._shaping, device, self._mode())
+        name = name_of(arguments, self._shaping, device, (self._calls.arch, self._mode()))
         return name, self._plans.find(name)
 
     def _new_plan(self, call: CheckedCall, target: CodegenTarget) -> StoredPlan:

@@ -1,4 +1,4 @@
-"""Each tile program compiles for each generation at a model's sizes, and is right on the emulator at ragged ones."""
+"""Each tile program compiles for each generation at a model's sizes, and is right at ragged ones."""
 
 import itertools
 import math
@@ -14,6 +14,7 @@ from support import close, long, unpoisoned
 import fusion
 from fusion import DataType, ops
 from fusion.backends.cuda import nvrtc
+from fusion.backends.cuda.backend import current_gpu
 from fusion.scheduler.device import DESCRIBED_GPUS
 
 E4M3 = torch.float8_e4m3fn
@@ -157,14 +158,21 @@ def test_it_fits_and_does_not_spill(name, generation):
 
 
 @pytest.mark.parametrize(("name", "generation"), [*cases([], ["gemm", "attention", "gemv"])])
-def test_ragged_sizes_on_the_emulator(name, generation):
+@pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
+def test_ragged_sizes(backend, name, generation):
+    if backend.name == "cuda":
+        try:
+            current_gpu(generation)
+        except RuntimeError as error:
+            pytest.skip(str(error))
     program = PROGRAMS[name]
     inputs = program.inputs(matrix, *program.ragged)
-    fd = define(program, inputs, "emulator", generation)
-    report = fd.explain(inputs)
+    fd = define(program, moved := backend.move_all(inputs), backend.name, generation)
+    report = fd.explain(moved)
     assert program.scheduler in [each.scheduler for each in report.kernels] and not report.fallbacks, str(report)
     expected = program.reference(*(x.double() for x in inputs))
+    results = [x.cpu() for x in fd.execute(moved)]
     if program.scheduler == "attention":
-        assert_close(fd.execute(inputs), expected, BF16)
+        assert_close(results, expected, BF16)
     else:
-        close(*fd.execute(inputs), *expected, scale=8)
+        close(*results, *expected, scale=8)

@@ -152,7 +152,7 @@ class FusionExecutorCache:
         return any(executor.is_ready(arguments, as_device(device)) for executor in self._executors.values())
 
     def get_cuda_kernel(self, inputs: Iterable[Any], intrinsic_code: bool = False, device: Device = None) -> str:
-        """The source of each kernel, after the prelude if `intrinsic_code`. CPU tensors stand for those of an H100."""
+        """The source of each kernel, after the prelude if `intrinsic_code`. CPU tensors stand for a described GPU's."""
         sources = dict.fromkeys(kernel.source for kernel in self._explain(inputs, device, "cuda").kernels)
         return "\n".join([*([nvrtc.prelude_text()] if intrinsic_code else []), *sources])
 

@@ -12,6 +12,7 @@ from torch.fx.node import map_aggregate
 from torch.nn.functional import ScalingType
 
 from fusion.backends.aten import evaluate_graph
+from fusion.backends.cuda.backend import gpu_of, why_unsupported
 from fusion.frontend.dynamo.nodes import example, operand, traced_value
 from fusion.frontend.dynamo.ops import Unsupported
 from fusion.frontend.dynamo.ops.table import reshaped
@@ -189,11 +190,12 @@ def has_one_scale_each(node: Node) -> bool:
 def suits_torch(node: Node) -> bool:
     """Whether torch's own kernel can safely run this call.
 
-    On a CPU, torch lacks some of these ops. On a GPU, an unaligned group offset along a contiguous dim would kill the
-    CUDA context.
+    On a CPU, and on any GPU but Hopper, torch lacks some of these ops. On a GPU, an unaligned group offset along a
+    contiguous dim would kill the CUDA context.
     """
     a, b = (example(operand(node, position)) for position in (0, 1))
-    return bool(a.is_cuda and a.dim() == 2 and ("grouped" not in str(node.target) or (b.dim(), a.stride(1)) == (3, 1)))
+    has_all = a.is_cuda and why_unsupported(a.device.index) is None and gpu_of(a.device, None).has_wgmma
+    return bool(has_all and a.dim() == 2 and ("grouped" not in str(node.target) or (b.dim(), a.stride(1)) == (3, 1)))
 
 
 def _constant_scale(node: Node) -> float | None:
