@@ -115,6 +115,8 @@ class Mainloops:
                 for number, (weight, codes) in enumerate(zip(weights, self.a, strict=True)):
                     a = weight.dequantize(codes[stage], k_tile, column)
                     cta.mma(accumulators.of_a(number), a, self.b[stage].window(0, column, columns=CHUNK_K))
+                if len(weights) > 1:  # ptxas would unpack the codes of the whole k-tile first, and spill.
+                    cta.call("scheduling_fence")
 
     def _promoting(self, k_tiles: KTiles, accumulators: Accumulators) -> None:
         """For FP8: sums each block of K into a partial accumulator, and adds that to the real one, times its scales."""
