@@ -9,7 +9,7 @@ from attention_cases import Case, assert_close
 from support import long
 
 from fusion.backends.cuda import nvrtc
-from fusion.scheduler.attention import multistage_heuristics
+from fusion.scheduler.attention import multistage_heuristics, scheduler
 
 pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 
@@ -81,3 +81,21 @@ def test_kernels_fit_without_spills(backend, arch, dim, mask):
     inputs = case.inputs()
     kernels = [x for x in case.compiled(backend, inputs).kernels(*inputs) if x.scheduler == "attention"]
     assert [nvrtc.resource_usage(x.source, arch).spill_bytes for x in kernels] == [0, 0]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("arch", ["sm_86"], indirect=True)
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_the_candidates_for_tuning_are_right(backend, arch, rank, monkeypatch):
+    best, taken = scheduler.choose, []
+
+    def choose(formulas, sizes, target):
+        with monkeypatch.context() as patch:
+            patch.setattr(scheduler, "choose", best)
+            listed = list(scheduler.candidates(formulas, sizes, target))
+        taken.append(listed[rank] != listed[0])
+        return listed[rank]
+
+    monkeypatch.setattr(scheduler, "choose", choose)
+    replace(TRAINING, heads=2, keys=300, mask="padding").check(backend)
+    assert taken and all(taken)
