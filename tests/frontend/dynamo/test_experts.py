@@ -124,10 +124,14 @@ def checkpointed(*arguments):
     return checkpoint(experts, *arguments, use_reentrant=False)
 
 
+def gathers(kernel):
+    return kernel.scheduler == "matmul" and kernel._lowered.schedule.problem.gathers
+
+
 def expect_no_copies(report):
     """Four of the six matmuls gather, and one of those also sums the gradient of the router's weights."""
     kernels = [kernel for kernel in report.kernels if kernel.scheduler == "matmul"]
-    gathering = [kernel.name for kernel in kernels if kernel._lowered.schedule.problem.gathers]
+    gathering = [kernel.name for kernel in kernels if gathers(kernel)]
     assert len(gathering) == len(kernels) - 2 >= 4 and sum("sum" in name for name in gathering) == 1
     assert not any("atomic" in kernel.source for kernel in report.kernels)
 
@@ -150,7 +154,7 @@ def test_a_layer_of_experts_trains_on_any_number_of_tokens(backend):
 @on_kernel_backends
 def test_wide_experts_read_copies_of_their_tokens(backend):
     expect_the_layer(backend, compiled(backend, experts), 90, inner=320)
-    assert not any("cp_async" in each.source for each in explained(backend, experts, *layer(90, inner=320)).kernels)
+    assert not any(map(gathers, explained(backend, experts, *layer(90, inner=320)).kernels))
 
 
 @pytest.mark.long

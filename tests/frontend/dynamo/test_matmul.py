@@ -185,6 +185,7 @@ def test_activations_their_gradients_and_rope_fuse_at_real_sizes():
     assert schedulers(planned(backward, given[0], given[3], activation, activation.clone())) == [["matmul"]]
 
 
+@SIBLINGS
 @pytest.mark.parametrize(("rows", "launches"), [long(8, [3]), long(512, [3]), long(2048, [3]), (65536, [1, 1])])
 def test_q_k_and_v_share_a_launch_only_where_that_pays(rows, launches):
     shapes = (1, rows, 2048), (2048, 2048), (512, 2048), (512, 2048), (rows, 64), (rows, 64)
