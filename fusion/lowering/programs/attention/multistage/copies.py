@@ -42,12 +42,10 @@ class CopiedScoreData(ScoreData):
         self._cta, self._loads = cta, find_outermost(self.inputs.by_column, lambda x: x.op == "load")
         self._has_column = less(cta.thread, self._width) if self._columns else FALSE
         self._formulas, self._staged = formulas, self.inputs.staged if config.score_stages else None
+        self._score_stages = config.score_stages
         if self._staged is not None:
             assert COLUMN_STAGES % config.score_stages == 0
-            shape, self._score_stages = (
-                TileShape(self._staged.dtype, config.tile_queries, config.tile_keys),
-                config.score_stages,
-            )
+            shape = TileShape(self._staged.dtype, config.tile_queries, config.tile_keys)
             (self._score_tiles,) = allocate_stages("score_tiles", config.score_stages, shape)
 
     def load_staged(self, visit: Visit, stage: Scalar) -> None:
