@@ -65,11 +65,6 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def hopper(backend):
-    return backend
-
-
-@pytest.fixture
 def arch(request, monkeypatch):
     """Makes a generation the default for one test, as `--arch` does for all. Give it with `indirect=True`."""
     monkeypatch.setattr(archs.DEFAULT, "arch", request.param)

@@ -76,7 +76,7 @@ def schedule(rng, fd, reduced):
 
 @pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 @pytest.mark.parametrize("seed", range(10))
-@pytest.mark.usefixtures("hopper")
+@pytest.mark.hopper_only("TMA in schedules by hand")
 def test_a_random_schedule_is_refused_or_right(backend, seed):
     ran = 0
     for number in range(seed * SCHEDULES, (seed + 1) * SCHEDULES):

@@ -173,9 +173,9 @@ def test_work_that_checks_or_follows_data_is_not_run_on_scratch_data(backend):
 
 
 @on_tensor_cores
-def test_groups_masks_and_batch_invariant_sums_are_not_raced(hopper):
+def test_groups_masks_and_batch_invariant_sums_are_not_raced(backend):
     a, offsets = torch.randn(256, 128).to(BF16), torch.tensor([96, 256], dtype=torch.int32)
-    with hopper.define(autotune=True, batch_invariant=True) as fd:
+    with backend.define(autotune=True, batch_invariant=True) as fd:
         fd.add_output(fd.ops.sum(fd.define_tensor([-1, 128], contiguity=True, dtype=DataType.BFloat16), [1]))
 
     def function(a, offsets, mask):
@@ -245,14 +245,14 @@ def test_a_warm_start_carries_tuned_plans_but_no_provisional_ones():
 
 
 @slowly_on_tensor_cores
-def test_a_warm_start_runs_the_race_against_cublas_that_could_not_be_run(hopper, monkeypatch):
+def test_a_warm_start_runs_the_race_against_cublas_that_could_not_be_run(backend, monkeypatch):
     monkeypatch.setattr(contests, "MOST_CANDIDATES", 1)
-    arguments = hopper.move_all([torch.randn(128, 256).to(BF16), torch.randn(64, 256).to(BF16)])
+    arguments = backend.move_all([torch.randn(128, 256).to(BF16), torch.randn(64, 256).to(BF16)])
 
     def start():
         torch.compiler.reset()
         with scripted(challengers_win) as ran, torch._functorch.config.patch(enable_autograd_cache=True):
-            compiled(lambda x, weight: F.linear(x, weight), hopper)(*arguments)
+            compiled(lambda x, weight: F.linear(x, weight), backend)(*arguments)
         return ran
 
     with mock.patch.object(verdicts, "is_capturing", return_value=True), pytest.warns(RuntimeWarning, match="untuned"):
@@ -261,10 +261,10 @@ def test_a_warm_start_runs_the_race_against_cublas_that_could_not_be_run(hopper,
 
 
 @slowly_on_tensor_cores
-def test_a_plan_that_leaves_a_matmul_to_cublas_without_its_race_is_provisional(hopper, monkeypatch):
+def test_a_plan_that_leaves_a_matmul_to_cublas_without_its_race_is_provisional(backend, monkeypatch):
     monkeypatch.setattr(contests, "MOST_CANDIDATES", 1)
-    inputs = hopper.move_all([torch.randn(128, 256).to(BF16), torch.randn(64, 256).to(BF16)])
-    with hopper.define(autotune=True) as fd:
+    inputs = backend.move_all([torch.randn(128, 256).to(BF16), torch.randn(64, 256).to(BF16)])
+    with backend.define(autotune=True) as fd:
         fd.add_output(fd.ops.linear(*(fd.from_pytorch(each, static_sizes=True) for each in inputs)))
     capturing = mock.patch.object(verdicts, "is_capturing", return_value=True)
     with scripted(challengers_win), capturing, pytest.warns(RuntimeWarning, match="untuned"):
@@ -321,11 +321,11 @@ def test_a_race_shows_on_a_terminal(monkeypatch):
     ],
     ids=["bare, a tie", "bare, a win", "fused, a tie", "fused, a loss"],
 )
-def test_a_race_against_cublas_overrules_the_estimate_unless_it_is_a_tie(hopper, function, library_us, has_kernel):
+def test_a_race_against_cublas_overrules_the_estimate_unless_it_is_a_tie(backend, function, library_us, has_kernel):
     arguments = [torch.randn(shape).to(BF16) for shape in ((256, 2048), (192, 2048), (192,))]
     with scripted(lambda name: [library_us if name == LIBRARY else 10.0]) as ran:
-        report = explained(function, hopper, *arguments)
-        close(compiled(function, hopper)(*hopper.move_all(arguments)), function(*(x.double() for x in arguments)))
+        report = explained(function, backend, *arguments)
+        close(compiled(function, backend)(*backend.move_all(arguments)), function(*(x.double() for x in arguments)))
     assert ran.count(LIBRARY) == 1
     assert ("matmul" in [each.scheduler for each in report.kernels]) == has_kernel
     assert ("cuBLAS was timed at 0.1 us" in str(report)) == (library_us == 0.1)
@@ -334,11 +334,11 @@ def test_a_race_against_cublas_overrules_the_estimate_unless_it_is_a_tie(hopper,
 @SIBLINGS
 @on_tensor_cores
 @pytest.mark.parametrize("is_fused", [True, False])
-def test_matmuls_that_would_share_a_launch_are_not_raced_alone(hopper, is_fused):
-    inputs = hopper.move_all([torch.randn(256, 512).to(BF16) for _ in range(4)])
+def test_matmuls_that_would_share_a_launch_are_not_raced_alone(backend, is_fused):
+    inputs = backend.move_all([torch.randn(256, 512).to(BF16) for _ in range(4)])
 
     def launches(autotune):
-        with hopper.define(autotune=autotune) as fd:
+        with backend.define(autotune=autotune) as fd:
             x, *weights = (fd.from_pytorch(each, static_sizes=True) for each in inputs)
             for product in (fd.ops.linear(x, each) for each in weights):
                 fd.add_output(fd.ops.relu(product) if is_fused else product)
@@ -349,10 +349,10 @@ def test_matmuls_that_would_share_a_launch_are_not_raced_alone(hopper, is_fused)
 
 
 @on_tensor_cores
-def test_cublas_races_on_the_same_views_as_the_kernel(hopper, monkeypatch):
+def test_cublas_races_on_the_same_views_as_the_kernel(backend, monkeypatch):
     monkeypatch.setattr(contests, "MOST_CANDIDATES", 1)
-    a, b = hopper.move_all([torch.randn(2, 136, 128).to(BF16)[:, 8:], torch.randn(2, 192, 128).to(BF16).mT])
-    with hopper.define(autotune=True) as fd:
+    a, b = backend.move_all([torch.randn(2, 136, 128).to(BF16)[:, 8:], torch.randn(2, 192, 128).to(BF16).mT])
+    with backend.define(autotune=True) as fd:
         fd.add_output(fd.ops.matmul(fd.from_pytorch(a), fd.from_pytorch(b)))
     with scripted(lambda name: [1.0 if name == LIBRARY else 10.0]), mock.patch("torch.bmm", wraps=torch.bmm) as bmm:
         (fallback,) = fd.explain([a, b]).fallbacks
@@ -362,13 +362,15 @@ def test_cublas_races_on_the_same_views_as_the_kernel(hopper, monkeypatch):
 
 @slowly_on_tensor_cores
 @pytest.mark.parametrize(("library_us", "trains"), [(1.0, False), (1.0, True), (10.0, False)])
-def test_attention_goes_to_aten_if_that_wins(hopper, library_us, trains):
+def test_attention_goes_to_aten_if_that_wins(backend, library_us, trains):
     def function(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
     arguments = [torch.randn(1, heads, 128, 64).to(BF16).requires_grad_(trains) for heads in (4, 2, 2)]
     with scripted(lambda name: [library_us if name == LIBRARY else 10.0]):
-        report = explained(function, hopper, *(x.detach().to(hopper.device).requires_grad_(trains) for x in arguments))
+        report = explained(
+            function, backend, *(x.detach().to(backend.device).requires_grad_(trains) for x in arguments)
+        )
     assert ("ATen's attention was timed at 1.0 us" in str(report)) == (library_us == 1)
     assert ("attention" in [each.scheduler for each in report.kernels]) == (library_us != 1)
 
@@ -394,9 +396,9 @@ def test_a_real_race_times_every_contender(backend):
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
-def test_max_autotune_trains_in_cuda_graphs(hopper):
+def test_max_autotune_trains_in_cuda_graphs(backend):
     model = torch.nn.Sequential(torch.nn.Linear(512, 1024), torch.nn.GELU(), torch.nn.LayerNorm(1024))
-    model, x = model.to(hopper.device, BF16), torch.randn(2048, 512, dtype=BF16, device=hopper.device)
+    model, x = model.to(backend.device, BF16), torch.randn(2048, 512, dtype=BF16, device=backend.device)
     tuned, races = torch.compile(model, backend="fusion", mode="max-autotune"), fusion.stats().tuned
 
     def gradient(function):

@@ -84,12 +84,12 @@ def test_gpu_candidates(backend, scheduler, function, shape):
 @pytest.mark.long
 @pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
 @pytest.mark.parametrize(("scheduler", "rows", "columns"), [(gemv, 1, 2120), (gemv, 13, 520), (gemm, 200, 264)])
-def test_matmul_candidates(hopper, scheduler, rows, columns):
+def test_matmul_candidates(backend, scheduler, rows, columns):
     def function(x, weight):
         return F.linear(x, weight).relu()
 
     arguments = [torch.randn(rows, 1024).to(BF16), torch.randn(columns, 1024).to(BF16)]
-    check_candidates(scheduler, hopper, function, arguments, tolerance=0.01)
+    check_candidates(scheduler, backend, function, arguments, tolerance=0.01)
 
 
 @pytest.mark.long
@@ -98,9 +98,9 @@ def test_matmul_candidates(hopper, scheduler, rows, columns):
     ("queries", "keys", "dim", "is_causal", "trains"),
     [(400, 400, 64, True, True), (200, 330, 128, False, True), (2, 1500, 128, False, False)],
 )
-def test_attention_candidates(hopper, queries, keys, dim, is_causal, trains):
+def test_attention_candidates(backend, queries, keys, dim, is_causal, trains):
     def function(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=True)
 
     arguments = [torch.randn(1, heads, length, dim).to(BF16) for heads, length in ((4, queries), (1, keys), (1, keys))]
-    check_candidates(attention, hopper, function, arguments, trains=trains, tolerance=0.02)
+    check_candidates(attention, backend, function, arguments, trains=trains, tolerance=0.02)

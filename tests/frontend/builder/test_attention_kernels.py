@@ -66,17 +66,17 @@ def without_determinism():
 
 
 @on_kernels
-def test_separate_passes_with_run_time_options_share_their_kernels(hopper):
+def test_separate_passes_with_run_time_options_share_their_kernels(backend):
     q, k, v, gradient = (heads(1, length, 2).transpose(1, 2) for length in (140, 150, 150, 140))
-    first, second, sources = record(forward, [q, k, v, 0.0, True, 1.0], hopper.name), None, set()
+    first, second, sources = record(forward, [q, k, v, 0.0, True, 1.0], backend.name), None, set()
     for options in ((0.0, True, 0.2), (0.0, False, -0.1)):
-        results = hopper.run(first, [q, k, v, *options])
+        results = backend.run(first, [q, k, v, *options])
         saved = [gradient, q, k, v, *results, *options]
-        second = second or record(backward, saved, hopper.name)
+        second = second or record(backward, saved, backend.name)
         leaves = [x.double().requires_grad_() for x in (q, k, v)]
         output, sums = reference(*leaves, causal(140, 150) if options[1] else 0.0, options[2])
         expected = output.detach(), sums.detach(), *torch.autograd.grad(output, leaves, gradient.double())
-        assert_close([*results[:2], *hopper.run(second, saved)], expected, q.dtype)
+        assert_close([*results[:2], *backend.run(second, saved)], expected, q.dtype)
         assert results[0].stride() == q.stride()
         reports = described(first, [q, k, v, *options]), described(second, saved)
         assert not any(map(reasons, reports))
@@ -86,13 +86,13 @@ def test_separate_passes_with_run_time_options_share_their_kernels(hopper):
 
 @on_kernels
 @pytest.mark.parametrize("has_mask", [True, pytest.param(False, marks=pytest.mark.long)])
-def test_a_bias_and_a_mask_under_two_batch_dims(hopper, has_mask):
+def test_a_bias_and_a_mask_under_two_batch_dims(backend, has_mask):
     inputs = [heads(2, 1, 2, length) for length in (130, 140, 140)]
     bias, mask = torch.randn(1, 1, 1, 130, 140).bfloat16(), torch.arange(140) >= torch.tensor([[3], [129]])
     inputs += [bias, mask.view(2, 1, 1, 1, 140)][: 1 + has_mask]
-    fd = record(lambda *handles: ops.sdpfa_fwd(*handles, is_causal=has_mask)[:1], inputs, hopper.name)
+    fd = record(lambda *handles: ops.sdpfa_fwd(*handles, is_causal=has_mask)[:1], inputs, backend.name)
     addend = (bias + causal(130, 140)).where(inputs[-1], -math.inf) if has_mask else bias
-    assert_close(hopper.run(fd, inputs), reference(*inputs[:3], addend)[:1], torch.bfloat16)
+    assert_close(backend.run(fd, inputs), reference(*inputs[:3], addend)[:1], torch.bfloat16)
     assert not reasons(described(fd, inputs))
 
 
@@ -109,14 +109,14 @@ def grouped(q, k, v, gradient, sums_values=True):
 
 @on_kernels
 @pytest.mark.parametrize("sums_values", [True, pytest.param(False, marks=pytest.mark.long)])
-def test_repeated_heads_are_not_copied_and_the_kernel_sums_their_gradients(hopper, sums_values):
+def test_repeated_heads_are_not_copied_and_the_kernel_sums_their_gradients(backend, sums_values):
     inputs = [heads(1, count, 130) for count in (4, 2, 2, 4)]
-    fd = record(lambda *handles: grouped(*handles, sums_values), inputs, hopper.name)
+    fd = record(lambda *handles: grouped(*handles, sums_values), inputs, backend.name)
     q, k, v = (x.double().requires_grad_() for x in inputs[:3])
     repeated = [x.repeat_interleave(2, 1) for x in (k, v)]
     output = reference(q, *repeated, causal(130, 130))[0]
     gradients = torch.autograd.grad(output, [q, k, v if sums_values else repeated[1]], inputs[3].double())
-    assert_close(hopper.run(fd, inputs), [output.detach(), *gradients], torch.bfloat16)
+    assert_close(backend.run(fd, inputs), [output.detach(), *gradients], torch.bfloat16)
     report = described(fd, inputs)
     assert not reasons(report)
     assert "boundary=True" not in report.graph
@@ -124,43 +124,43 @@ def test_repeated_heads_are_not_copied_and_the_kernel_sums_their_gradients(hoppe
 
 
 @on_kernels
-def test_a_rows_bits_do_not_depend_on_the_batch(hopper):
+def test_a_rows_bits_do_not_depend_on_the_batch(backend):
     """One query and many keys is where a small batch would have its keys split."""
     q, k, v = (heads(3, 2, length) for length in (2, 600, 600))
-    fd = record(lambda *handles: forward(*handles)[:2], [q, k, v], hopper.name, batch_invariant=True, matmul="auto")
-    for whole, alone in zip(hopper.run(fd, [q, k, v]), hopper.run(fd, [q[1:2], k[1:2], v[1:2]])):
+    fd = record(lambda *handles: forward(*handles)[:2], [q, k, v], backend.name, batch_invariant=True, matmul="auto")
+    for whole, alone in zip(backend.run(fd, [q, k, v]), backend.run(fd, [q[1:2], k[1:2], v[1:2]])):
         assert whole[1:2].equal(alone)
     assert not reasons(described(fd, [q, k, v]))
 
 
 @on_kernels
 @pytest.mark.long
-def test_the_bits_of_a_rows_gradients_do_not_depend_on_the_batch(hopper):
+def test_the_bits_of_a_rows_gradients_do_not_depend_on_the_batch(backend):
     inputs = [heads(3, count, 300) for count in (4, 2, 2, 4)]
-    fd = record(grouped, inputs, hopper.name, batch_invariant=True)
+    fd = record(grouped, inputs, backend.name, batch_invariant=True)
     with without_determinism():
-        for whole, alone in zip(hopper.run(fd, inputs), hopper.run(fd, [x[1:2] for x in inputs])):
+        for whole, alone in zip(backend.run(fd, inputs), backend.run(fd, [x[1:2] for x in inputs])):
             assert whole[1:2].equal(alone)
 
 
 @on_kernels
 @pytest.mark.long
-def test_a_mask_follows_a_run_time_flag_and_passes_validation(hopper):
+def test_a_mask_follows_a_run_time_flag_and_passes_validation(backend):
     def program(q, k, v, mask, is_causal):
         return ops.sdpfa_fwd(q, k, v, mask=mask, is_causal=is_causal)[:1]
 
     inputs = [*(heads(2, 2, 260, dtype=torch.half) for _ in range(3)), torch.rand(2, 1, 260, 260) < 0.5]
-    fd = record(program, [*inputs, True], hopper.name)
+    fd = record(program, [*inputs, True], backend.name)
     for is_causal in (True, False):
         addend = (causal(260, 260) if is_causal else torch.zeros(())).where(inputs[3], -math.inf)
-        results = fd.validate(hopper.move_all([*inputs, is_causal]))
+        results = fd.validate(backend.move_all([*inputs, is_causal]))
         assert_close([results[0].cpu()], reference(*inputs[:3], addend)[:1], torch.half)
 
 
 @on_kernels
-def test_empty_operands_need_no_attention_kernel(hopper):
+def test_empty_operands_need_no_attention_kernel(backend):
     inputs = [heads(2, 2, length) for length in (3, 0, 0)]
-    output, sums = hopper.run(record(lambda *handles: forward(*handles)[:2], inputs, hopper.name), inputs)
+    output, sums = backend.run(record(lambda *handles: forward(*handles)[:2], inputs, backend.name), inputs)
     assert output.equal(torch.zeros_like(inputs[0])) and sums.equal(torch.full((2, 2, 3), -math.inf))
 
 

@@ -149,13 +149,13 @@ def test_an_argument_may_be_a_subclass(backend):
 
 
 @pytest.mark.parametrize("backend", [long("emulator"), "cuda"], indirect=True)
-def test_a_returned_cache_adds_nothing_to_attentions_gradients(hopper):
+def test_a_returned_cache_adds_nothing_to_attentions_gradients(backend):
     def layer(q, k, v):
         k, v = k * 2, v + 1
         return F.scaled_dot_product_attention(q, k, v, is_causal=True), k, v
 
     given = [torch.randn(1, 2, 128, 64, dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
-    same_gradients(hopper, compiled(hopper, layer), layer, given, [0], [1])
+    same_gradients(backend, compiled(backend, layer), layer, given, [0], [1])
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)

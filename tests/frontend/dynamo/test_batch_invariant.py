@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from models import VOCABULARY, llama
-from support import close, long
+from support import close, long, target_gpu
 
 import fusion
 import fusion.gemm
@@ -103,50 +103,51 @@ def test_norms_and_activations_with_their_gradients(backend, dynamic):
 @pytest.mark.long
 @on_tensor_cores
 @pytest.mark.parametrize("features", [64, 67], ids=["aligned", "unaligned"])
-def test_a_linear_layer_on_a_slice_that_is_contiguous_only_in_a_batch_of_one(hopper, features):
-    layer = torch.nn.Linear(features, 203).to(hopper.device, torch.bfloat16).requires_grad_(features == 67)
-    x = torch.randn(5, 9, features, device=hopper.device).bfloat16()
-    wrong, whole = differing(compiled(lambda x: layer(x[:, -2:]), hopper), x)
+def test_a_linear_layer_on_a_slice_that_is_contiguous_only_in_a_batch_of_one(backend, features):
+    layer = torch.nn.Linear(features, 203).to(backend.device, torch.bfloat16).requires_grad_(features == 67)
+    x = torch.randn(5, 9, features, device=backend.device).bfloat16()
+    wrong, whole = differing(compiled(lambda x: layer(x[:, -2:]), backend), x)
     assert not wrong
     assert_near(whole, layer(x[:, -2:]))
 
 
 @pytest.mark.long
 @on_tensor_cores
-def test_torchs_encoder_layer(hopper):
+def test_torchs_encoder_layer(backend):
     layer = torch.nn.TransformerEncoderLayer(64, 2, 96, dropout=0.0, batch_first=True)
-    layer, x = layer.to(hopper.device, torch.bfloat16), torch.randn(3, 20, 64, device=hopper.device).bfloat16()
-    wrong, whole = differing(compiled(layer, hopper), x, sizes=[1])
+    layer, x = layer.to(backend.device, torch.bfloat16), torch.randn(3, 20, 64, device=backend.device).bfloat16()
+    wrong, whole = differing(compiled(layer, backend), x, sizes=[1])
     assert not wrong
     assert_near(whole, layer(x))
 
 
 @pytest.mark.long
 @on_tensor_cores
-def test_attention_ignores_the_other_queries_and_the_keys_that_it_does_not_see(hopper):
-    q, k, v = torch.randn(3, 2, 2, 200, 128, device=hopper.device).bfloat16()
-    mask = torch.ones(200, 200, dtype=torch.bool, device=hopper.device).tril()
-    attend = compiled(lambda *operands: F.scaled_dot_product_attention(*operands), hopper)
+def test_attention_ignores_the_other_queries_and_the_keys_that_it_does_not_see(backend):
+    q, k, v = torch.randn(3, 2, 2, 200, 128, device=backend.device).bfloat16()
+    mask = torch.ones(200, 200, dtype=torch.bool, device=backend.device).tril()
+    attend = compiled(lambda *operands: F.scaled_dot_product_attention(*operands), backend)
     whole = attend(q, k, v, mask)
     for first, end in ((0, 100), (150, 190), (189, 190)):
         part = attend(q[:1, :, first:end], k[:1, :, :end], v[:1, :, :end], mask[first:end, :end])
         assert same_bits(part, whole[:1, :, first:end]), (first, end)
     assert_near(whole, F.scaled_dot_product_attention(q, k, v, mask))
-    is_huge = torch.arange(200, device=hopper.device) % 16 == 0  # A warp with such a row takes another path.
+    is_huge = torch.arange(200, device=backend.device) % 16 == 0  # A warp with such a row takes another path.
     beside_huge = attend(torch.where(is_huge[:, None], q * 1e4, q), k, v, mask)
     assert same_bits(beside_huge[:, :, ~is_huge], whole[:, :, ~is_huge])
 
 
 @pytest.mark.long
 @on_tensor_cores
-def test_a_deep_matmul_differs_only_without_the_option(hopper):
-    x, weight = (torch.randn(n, 4096, device=hopper.device).bfloat16() for n in (1200, 256))
+def test_a_deep_matmul_differs_only_without_the_option(backend):
+    x, weight = (torch.randn(n, 4096, device=backend.device).bfloat16() for n in (1200, 256))
 
     def layer(x):
         return F.linear(x, weight)
 
-    assert differing(compiled(layer, hopper, batch_invariant=False, matmul="fusion"), x, sizes=[32])[0] == [32]
-    assert not differing(compiled(layer, hopper), x, sizes=[1, 32])[0]
+    if target_gpu().has_wgmma:  # Its cost model splits K differently for these two numbers of rows.
+        assert differing(compiled(layer, backend, batch_invariant=False, matmul="fusion"), x, sizes=[32])[0] == [32]
+    assert not differing(compiled(layer, backend), x, sizes=[1, 32])[0]
 
 
 def prepared(model, backend, attention="sdpa"):
@@ -166,15 +167,15 @@ def mixtral():
 @on_tensor_cores
 @static_and_dynamic
 @pytest.mark.parametrize("kind", ["sdpa", "eager", "experts"])
-def test_prefill(hopper, kind, dynamic):
-    model = prepared(mixtral(), hopper) if kind == "experts" else prepared(llama()[0], hopper, kind)
-    tokens = torch.randint(3, VOCABULARY, (11, 70), device=hopper.device)
-    mask = (torch.arange(70) >= torch.randint(0, 30, (11, 1))).to(hopper.device)
+def test_prefill(backend, kind, dynamic):
+    model = prepared(mixtral(), backend) if kind == "experts" else prepared(llama()[0], backend, kind)
+    tokens = torch.randint(3, VOCABULARY, (11, 70), device=backend.device)
+    mask = (torch.arange(70) >= torch.randint(0, 30, (11, 1))).to(backend.device)
 
     def logits(tokens, mask):
         return model(tokens, attention_mask=mask, use_cache=False).logits
 
-    wrong, whole = differing(compiled(logits, hopper, dynamic=dynamic), tokens, mask)
+    wrong, whole = differing(compiled(logits, backend, dynamic=dynamic), tokens, mask)
     assert not wrong
     assert_near(whole[mask], logits(tokens, mask)[mask])
 
@@ -182,10 +183,10 @@ def test_prefill(hopper, kind, dynamic):
 @pytest.mark.long
 @on_tensor_cores
 @static_and_dynamic
-def test_decoding_with_a_static_cache(hopper, dynamic):
-    model = prepared(llama(layers=1)[0], hopper)
-    tokens = torch.randint(3, VOCABULARY, (11, 3), device=hopper.device)
-    keys, values = torch.randn(2, 11, 2, 1000, 16, device=hopper.device).bfloat16()
+def test_decoding_with_a_static_cache(backend, dynamic):
+    model = prepared(llama(layers=1)[0], backend)
+    tokens = torch.randint(3, VOCABULARY, (11, 3), device=backend.device)
+    keys, values = torch.randn(2, 11, 2, 1000, 16, device=backend.device).bfloat16()
 
     def decoding(step):
         def run(tokens, keys, values):
@@ -195,7 +196,7 @@ def test_decoding_with_a_static_cache(hopper, dynamic):
 
         return run
 
-    wrong, whole = differing(decoding(compiled(model, hopper, dynamic=dynamic)), tokens, keys, values)
+    wrong, whole = differing(decoding(compiled(model, backend, dynamic=dynamic)), tokens, keys, values)
     assert not wrong
     with torch.no_grad():
         assert_near(whole, decoding(model)(tokens, keys, values))
@@ -203,11 +204,11 @@ def test_decoding_with_a_static_cache(hopper, dynamic):
 
 @pytest.mark.long
 @on_tensor_cores
-def test_padding_on_the_right_changes_nothing(hopper):
-    model = prepared(llama(layers=1)[0], hopper)
-    tokens = torch.randint(3, VOCABULARY, (2, 150), device=hopper.device)
-    mask = (torch.arange(150) < torch.tensor([[50], [150]])).to(hopper.device)
-    run = compiled(lambda tokens, mask: model(tokens, attention_mask=mask, use_cache=False).logits, hopper)
+def test_padding_on_the_right_changes_nothing(backend):
+    model = prepared(llama(layers=1)[0], backend)
+    tokens = torch.randint(3, VOCABULARY, (2, 150), device=backend.device)
+    mask = (torch.arange(150) < torch.tensor([[50], [150]])).to(backend.device)
+    run = compiled(lambda tokens, mask: model(tokens, attention_mask=mask, use_cache=False).logits, backend)
     with torch.no_grad():
         assert same_bits(run(tokens[:1, :50].clone(), mask[:1, :50].clone()), run(tokens, mask)[:1, :50])
 
@@ -299,17 +300,17 @@ def test_settings_that_contradict_it(options, message):
 @on_tensor_cores
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("matmul", ["auto", "fusion"])
-def test_quantised_weights(hopper, matmul, bits):
-    codes = torch.randint(0, 256, (256, 1024 * bits // 8), dtype=torch.uint8, device=hopper.device)
-    scales = torch.rand(256, 8, 1, device=hopper.device).bfloat16()
+def test_quantised_weights(backend, matmul, bits):
+    codes = torch.randint(0, 256, (256, 1024 * bits // 8), dtype=torch.uint8, device=backend.device)
+    scales = torch.rand(256, 8, 1, device=backend.device).bfloat16()
 
     def layer(x):
         unpacked = codes if bits == 8 else torch.stack([codes & 15, codes >> 4], -1)
         return F.linear(x, ((unpacked.view(256, 8, 128).bfloat16() - 2 ** (bits - 1)) * scales).flatten(1))
 
-    x = torch.randn(700, 1024, device=hopper.device).bfloat16()
-    report = fusion.explain(layer, x, backend=hopper.name, matmul=matmul, batch_invariant=True)
+    x = torch.randn(700, 1024, device=backend.device).bfloat16()
+    report = fusion.explain(layer, x, backend=backend.name, matmul=matmul, batch_invariant=True)
     assert len(report.kernels) == 1
-    wrong, whole = differing(compiled(layer, hopper, matmul=matmul), x, sizes=[1, 24, 130])
+    wrong, whole = differing(compiled(layer, backend, matmul=matmul), x, sizes=[1, 24, 130])
     assert not wrong
     assert_near(whole, layer(x))

@@ -27,13 +27,13 @@ def launches(function, *inputs, **options):
 
 
 @pytest.fixture
-def check(hopper):
+def check(backend):
     """Checks a function's launches, its results, and what it leaves in its inputs."""
 
     def call(function, *inputs, kernels=("gemv",)):
         assert launches(function, *inputs) == list(kernels)
         exact = [x.double() if x.is_floating_point() else x for x in inputs]
-        moved, options = hopper.move_all(inputs), {"backend": hopper.name, "strict": True}
+        moved, options = backend.move_all(inputs), {"backend": backend.name, "strict": True}
         results = torch.compile(function, backend="fusion", options=options, fullgraph=True, dynamic=False)(*moved)
         for actual, expected in zip((*results, *moved), (*function(*exact), *exact), strict=True):
             near(actual, expected.double())
@@ -175,11 +175,11 @@ STORED = {
 @on_both
 @pytest.mark.long
 @pytest.mark.parametrize("case", STORED)
-def test_other_work_is_stored(hopper, case):
+def test_other_work_is_stored(backend, case):
     inputs = normal(16, 16), normal(16), weight(24, 16)
     assert launches(STORED[case], *inputs)[1:] == ["gemv"]
-    compiled = torch.compile(STORED[case], backend="fusion", options={"backend": hopper.name, "strict": True})
-    near(compiled(*hopper.move_all(inputs))[-1], STORED[case](*(x.double() for x in inputs))[-1])
+    compiled = torch.compile(STORED[case], backend="fusion", options={"backend": backend.name, "strict": True})
+    near(compiled(*backend.move_all(inputs))[-1], STORED[case](*(x.double() for x in inputs))[-1])
 
 
 def test_rows_that_every_cta_would_take_long_to_normalise_are_stored():
@@ -189,13 +189,13 @@ def test_rows_that_every_cta_would_take_long_to_normalise_are_stored():
 
 @on_both
 @pytest.mark.long
-def test_a_prologue_reads_an_input_before_the_graph_overwrites_it(hopper):
+def test_a_prologue_reads_an_input_before_the_graph_overwrites_it(backend):
     def step(x, gain, w):
         return x.copy_(F.linear(rms_norm(x, gain), w))
 
     inputs = normal(2, WIDTH), normal(WIDTH), weight(WIDTH, WIDTH)
     expected = step(*(x.double() for x in inputs))
-    near(torch.compile(step, backend="fusion", options={"backend": hopper.name})(*hopper.move_all(inputs)), expected)
+    near(torch.compile(step, backend="fusion", options={"backend": backend.name})(*backend.move_all(inputs)), expected)
 
 
 def test_nothing_streams_under_batch_invariance():
@@ -203,15 +203,15 @@ def test_nothing_streams_under_batch_invariance():
 
 
 @on_both
-def test_the_builder_gets_a_prologue_too(hopper):
+def test_the_builder_gets_a_prologue_too(backend):
     def program(x, w):
         wide = ops.cast(x, DataType.Float)
         factor = ops.rsqrt(ops.sum(ops.mul(wide, wide), [1], keepdim=True))
         return [ops.linear(ops.cast(ops.mul(wide, factor), DataType.BFloat16), w)]
 
     x, w = normal(1, WIDTH), matrix(24, WIDTH)
-    moved = hopper.move_all([x, w])
-    definition = define(program, moved, backend=hopper.name, matmul="auto")
+    moved = backend.move_all([x, w])
+    definition = define(program, moved, backend=backend.name, matmul="auto")
     assert [each.scheduler for each in definition.explain(moved).kernels] == ["gemv"]
     near(definition.execute(moved)[0], F.linear(F.normalize(x.double()), w.double()))
 

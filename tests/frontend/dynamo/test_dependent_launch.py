@@ -104,24 +104,24 @@ def test_equal_layers_after_the_first_share_a_kernel():
 @pytest.mark.parametrize(
     ("n", "k"), [(64, 13000), long(40000, 32)], ids=["more k-tiles than stages", "more tiles than SMs"]
 )
-def test_a_gemm_that_loads_its_weight_before_the_wait_agrees_with_eager(hopper, n, k):
+def test_a_gemm_that_loads_its_weight_before_the_wait_agrees_with_eager(backend, n, k):
     def function(x, w, bias):
         return F.linear(x.softmax(-1), w, bias).tanh()
 
     given = [
-        each.to(hopper.device, torch.bfloat16) for each in (5 * torch.randn(24, k), torch.randn(n, k), torch.randn(n))
+        each.to(backend.device, torch.bfloat16) for each in (5 * torch.randn(24, k), torch.randn(n, k), torch.randn(n))
     ]
-    gemm = fusion.explain(function, *given, backend=hopper.name, matmul="fusion").kernels[-1]
+    gemm = fusion.explain(function, *given, backend=backend.name, matmul="fusion").kernels[-1]
     assert "weight loaded before the wait" in gemm.schedule
     assert gemm.source.index("tma_load(") < gemm.source.rindex("griddepcontrol_wait(")
-    actual = compiled(hopper, function, matmul="fusion")(*given)
+    actual = compiled(backend, function, matmul="fusion")(*given)
     torch.testing.assert_close(actual, function(*given), atol=2e-2, rtol=2e-2)
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 @pytest.mark.parametrize("in_cuda_graph", [True, False])
 @pytest.mark.parametrize("rows", [1, 24])
-def test_no_call_reads_a_weight_from_before_its_update(hopper, rows, in_cuda_graph):
+def test_no_call_reads_a_weight_from_before_its_update(backend, rows, in_cuda_graph):
     """Each step negates the weights, by a compiled kernel and by ATen in turn. Nothing waits for the GPU meanwhile."""
 
     def model(x, w, v):
@@ -133,8 +133,8 @@ def test_no_call_reads_a_weight_from_before_its_update(hopper, rows, in_cuda_gra
         w.neg_()
         v.neg_()
 
-    x, w, v = operands(rows, 2048, device=hopper.device)
-    run, update = compiled(hopper, model, matmul="fusion"), compiled(hopper, negate)
+    x, w, v = operands(rows, 2048, device=backend.device)
+    run, update = compiled(backend, model, matmul="fusion"), compiled(backend, negate)
     expected = []
     for _ in range(2):
         update(w, v)
@@ -142,7 +142,7 @@ def test_no_call_reads_a_weight_from_before_its_update(hopper, rows, in_cuda_gra
         expected.append(run(x, w, v))
         torch.testing.assert_close(expected[-1], model(x, w, v), atol=2e-2, rtol=2e-2)
     assert not torch.equal(*expected)
-    wrong = torch.zeros((), dtype=torch.int64, device=hopper.device)
+    wrong = torch.zeros((), dtype=torch.int64, device=backend.device)
 
     def step():
         results = []
@@ -161,16 +161,16 @@ def test_no_call_reads_a_weight_from_before_its_update(hopper, rows, in_cuda_gra
 
 
 @pytest.mark.parametrize(("backend", "replays"), [long("emulator", 4), ("cuda", 10_000)], indirect=["backend"])
-def test_no_decoding_step_reads_an_old_length_or_weight(hopper, replays):
+def test_no_decoding_step_reads_an_old_length_or_weight(backend, replays):
     """Between two steps, the cache's length and the sign of a weight change. Nothing waits for the GPU meanwhile."""
     transformers = pytest.importorskip("transformers")
-    width = 1024 if hopper.device.type == "cuda" else 128
+    width = 1024 if backend.device.type == "cuda" else 128
     sizes = {"hidden_size": width, "intermediate_size": width, "num_attention_heads": width // 64, "vocab_size": 64}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, num_key_value_heads=1)
-    model = transformers.LlamaForCausalLM(config).to(hopper.device, torch.bfloat16).requires_grad_(False)
-    cache, token = transformers.StaticCache(config, max_cache_len=1024), torch.tensor([[3]], device=hopper.device)
-    model(torch.randint(64, (1, 900), device=hopper.device), past_key_values=cache)
-    decode = compiled(hopper, lambda token: model(token, past_key_values=cache).logits, dynamic=False)
+    model = transformers.LlamaForCausalLM(config).to(backend.device, torch.bfloat16).requires_grad_(False)
+    cache, token = transformers.StaticCache(config, max_cache_len=1024), torch.tensor([[3]], device=backend.device)
+    model(torch.randint(64, (1, 900), device=backend.device), past_key_values=cache)
+    decode = compiled(backend, lambda token: model(token, past_key_values=cache).logits, dynamic=False)
     filled = [(x, x.clone()) for layer in cache.layers for x in (layer.keys, layer.values)]
 
     def step(length):
@@ -181,15 +181,15 @@ def test_no_decoding_step_reads_an_old_length_or_weight(hopper, replays):
         model.model.layers[0].self_attn.q_proj.weight.neg_()
         return decode(token)
 
-    expected = {length: step(length).cpu().to(hopper.device) for length in (5, 700)}
+    expected = {length: step(length).cpu().to(backend.device) for length in (5, 700)}
     assert not torch.equal(*expected.values())
-    wrong = torch.zeros((), dtype=torch.int64, device=hopper.device)
+    wrong = torch.zeros((), dtype=torch.int64, device=backend.device)
 
     def both():
         results = [step(length) for length in expected]
         wrong.add_(sum((got != wanted).sum() for got, wanted in zip(results, expected.values(), strict=True)))
 
-    if hopper.device.type == "cuda":
+    if backend.device.type == "cuda":
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             both()
         both = graph.replay

@@ -195,12 +195,12 @@ def test_no_value_is_overwritten_too_soon(backend, name):
 
 
 @pytest.mark.parametrize("backend", [long("emulator"), "cuda"], indirect=True)
-def test_an_epilogue_writes_over_the_tile_that_it_has_read(hopper):
+def test_an_epilogue_writes_over_the_tile_that_it_has_read(backend):
     def function(x, w, v):
         return F.conv1d(w[None], x[..., None])[0] * (x @ v).tanh()
 
     given = [torch.randint(-1, 2, shape).bfloat16() / 4 for shape in ((200, 64), (64, 264), (64, 264))]
-    check(hopper, function, *given, matmul="fusion")
+    check(backend, function, *given, matmul="fusion")
     report = fusion.explain(function, *given, backend="cuda", matmul="fusion")
     assert [kernel.scheduler for kernel in report.kernels] == ["matmul"]
     assert not any("allocate" in line for line in report.plan)

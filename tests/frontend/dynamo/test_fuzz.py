@@ -23,9 +23,9 @@ def test_random_programs(backend):
     [("emulator", range(2)), ("cuda", range(12)), long("emulator", range(2, 30))],
     indirect=["backend"],
 )
-def test_random_programs_with_attention(hopper, seeds):
-    with evaluated_regions() if hopper.name == "emulator" else contextlib.nullcontext():
-        assert checking.fuzz(hopper, seeds, attends=True) > 0.5
+def test_random_programs_with_attention(backend, seeds):
+    with evaluated_regions() if backend.name == "emulator" else contextlib.nullcontext():
+        assert checking.fuzz(backend, seeds, attends=True) > 0.5
 
 
 def program_of(*lines, **settings):

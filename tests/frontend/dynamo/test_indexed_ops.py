@@ -269,10 +269,10 @@ def test_a_scale_that_its_whole_row_reads_is_updated_in_place(backend, shape, di
 
 @long
 @on_a_gpu
-def test_a_topk_is_the_epilogue_of_a_routers_matmul(backend, hopper):
+def test_a_topk_is_the_epilogue_of_a_routers_matmul(backend):
     def select(x, weight):
         return (x @ weight.T).topk(3)
 
-    x, weight = (torch.randint(-2, 3, (rows, 64), device=hopper.device).bfloat16() for rows in (70, 64))
+    x, weight = (torch.randint(-2, 3, (rows, 64), device=backend.device).bfloat16() for rows in (70, 64))
     expected = [each[:, :3] for each in (x @ weight.T).sort(descending=True, stable=True)]
-    torch.testing.assert_close(list(compiled(hopper, select, matmul="fusion")(x, weight)), expected, rtol=0, atol=0)
+    torch.testing.assert_close(list(compiled(backend, select, matmul="fusion")(x, weight)), expected, rtol=0, atol=0)

@@ -158,13 +158,13 @@ def test_large_logits_never_exist_whole(backend, loss):
 @on_kernel_backends
 @pytest.mark.parametrize("loss", [causal_lm, *map(long, LOSSES[1:])])
 @pytest.mark.parametrize("logits_bytes", [WHOLE, long(CHUNKED)])
-def test_sums_in_the_epilogue(hopper, loss, logits_bytes):
-    ours, (x, weight, _, labels) = compiled(hopper, loss, logits_bytes), layer(has_bias=False)
-    check(hopper, ours, loss, (x, weight, None, labels))
+def test_sums_in_the_epilogue(backend, loss, logits_bytes):
+    ours, (x, weight, _, labels) = compiled(backend, loss, logits_bytes), layer(has_bias=False)
+    check(backend, ours, loss, (x, weight, None, labels))
     # Some rows' logits are hundreds above their targets', and others have their target far ahead.
     x = x.detach() * torch.tensor([1, 1, 1, 64, 1, 16, 1, 1, 1, 1] * 2, dtype=BF16)[:, None]
     labels[1, 6] = (weight @ x[1, 5]).argmax()
-    check(hopper, ours, loss, (x.requires_grad_(), weight, None, labels))
+    check(backend, ours, loss, (x.requires_grad_(), weight, None, labels))
 
 
 @on_kernel_backends
@@ -172,11 +172,11 @@ def test_sums_in_the_epilogue(hopper, loss, logits_bytes):
 @pytest.mark.parametrize(
     ("loss", "logits_bytes"), [(causal_lm, WHOLE), (mean, WHOLE), (mean, CHUNKED), (by_token, CHUNKED)]
 )
-def test_an_odd_vocabulary_with_a_bias(hopper, dtype, loss, logits_bytes):
+def test_an_odd_vocabulary_with_a_bias(backend, dtype, loss, logits_bytes):
     x, weight, bias, labels = layer(dtype, classes=203)
     with torch.no_grad():
         bias -= 50  # The zeros of the padding would outweigh all these logits.
-    check(hopper, compiled(hopper, loss, logits_bytes), loss, (x, weight, bias, labels))
+    check(backend, compiled(backend, loss, logits_bytes), loss, (x, weight, bias, labels))
 
 
 @pytest.mark.long
@@ -187,14 +187,15 @@ def test_no_other_kernel_reads_the_logits():
 
     x, weight, _, labels = layer(length=64, classes=2048)
     report = fusion.explain(model, x, torch.eye(16, dtype=BF16), weight, labels, backend="cuda", matmul="fusion")
-    assert all(each.scheduler == "matmul" or each.bytes_moved < labels.numel() * len(weight) for each in report.kernels)
+    others = (each for each in report.kernels if each.scheduler not in ("matmul", "gemv"))
+    assert all(each.bytes_moved < labels.numel() * len(weight) for each in others)
 
 
 @on_kernel_backends
-def test_the_caller_may_use_the_logits_and_run_backward_twice(hopper):
-    ours, arguments = compiled(hopper, causal_lm, WHOLE), layer(has_bias=False)
-    check(hopper, ours, causal_lm, arguments, through_all=True)
-    given = copies(arguments, hopper.device)
+def test_the_caller_may_use_the_logits_and_run_backward_twice(backend):
+    ours, arguments = compiled(backend, causal_lm, WHOLE), layer(has_bias=False)
+    check(backend, ours, causal_lm, arguments, through_all=True)
+    given = copies(arguments, backend.device)
     loss, logits = ours(*given)
     first = torch.autograd.grad(loss, given[:2], retain_graph=True)
     logits.detach().zero_()
@@ -205,9 +206,9 @@ def test_the_caller_may_use_the_logits_and_run_backward_twice(hopper):
 @pytest.mark.long
 @on_kernel_backends
 @pytest.mark.parametrize(("loss", "logits_bytes"), [(z_loss, WHOLE), (z_loss, CHUNKED), (by_token, CHUNKED)])
-def test_two_backward_passes_with_different_gradients(hopper, loss, logits_bytes):
-    given = copies(layer(has_bias=False), hopper.device)
-    result = compiled(hopper, loss, logits_bytes)(*given)
+def test_two_backward_passes_with_different_gradients(backend, loss, logits_bytes):
+    given = copies(layer(has_bias=False), backend.device)
+    result = compiled(backend, loss, logits_bytes)(*given)
     total = (result[0] if loss is z_loss else result).sum()
     first, second = (torch.autograd.grad(n * total, given[:2], retain_graph=True) for n in (1, 4))
     torch.testing.assert_close(second, tuple(4 * each for each in first), rtol=0, atol=0)
@@ -216,11 +217,11 @@ def test_two_backward_passes_with_different_gradients(hopper, loss, logits_bytes
 @pytest.mark.long
 @on_kernel_backends
 @pytest.mark.parametrize(("loss", "logits_bytes"), [(causal_lm, WHOLE), (sliced_sum, CHUNKED), (z_loss, CHUNKED)])
-def test_dynamic_shapes(hopper, loss, logits_bytes):
-    ours = compiled(hopper, loss, logits_bytes, dynamic=True)
+def test_dynamic_shapes(backend, loss, logits_bytes):
+    ours = compiled(backend, loss, logits_bytes, dynamic=True)
     with watching() as graphs:
         for length in (20, 27):
-            check(hopper, ours, loss, layer(length=length, classes=192))
+            check(backend, ours, loss, layer(length=length, classes=192))
     assert [kind for kind, _ in graphs] == ["forward", "backward"]
 
 
@@ -228,18 +229,18 @@ def test_dynamic_shapes(hopper, loss, logits_bytes):
 @on_kernel_backends
 @pytest.mark.parametrize("logits_bytes", [WHOLE, CHUNKED])
 @pytest.mark.parametrize("trained", [(0,), (1,), (2,), ()], ids=["input", "weight", "bias", "nothing"])
-def test_frozen_operands(hopper, logits_bytes, trained):
+def test_frozen_operands(backend, logits_bytes, trained):
     *operands, labels = layer()
     operands = [x.detach().requires_grad_(place in trained) for place, x in enumerate(operands)]
     with watching() as graphs:
-        check(hopper, compiled(hopper, mean, logits_bytes), mean, (*operands, labels))
+        check(backend, compiled(backend, mean, logits_bytes), mean, (*operands, labels))
     assert trained or largest_tensor(graphs) < 40 * 256
 
 
 @pytest.mark.long
 @on_kernel_backends
 @pytest.mark.parametrize("logits_bytes", [WHOLE, CHUNKED])
-def test_autocast_with_a_tied_transposed_weight(hopper, logits_bytes):
+def test_autocast_with_a_tied_transposed_weight(backend, logits_bytes):
     def loss(table, labels):
         with torch.autocast(table.device.type, BF16):
             logits = table.T[labels.abs() % 7].tanh() @ table
@@ -247,7 +248,7 @@ def test_autocast_with_a_tied_transposed_weight(hopper, logits_bytes):
 
     _, weight, _, labels = layer(torch.float32, length=80)
     table = weight.detach().T.contiguous().requires_grad_()
-    check(hopper, compiled(hopper, loss, logits_bytes), loss, (table, labels))
+    check(backend, compiled(backend, loss, logits_bytes), loss, (table, labels))
 
 
 @pytest.mark.long
@@ -283,7 +284,7 @@ def test_explain_says_why_a_loss_is_not_fused(loss, reason):
 @pytest.mark.long
 @on_kernel_backends
 @pytest.mark.parametrize("name", ["Gemma2ForCausalLM", "GPT2LMHeadModel", "BertForMaskedLM"])
-def test_hugging_face_models(hopper, name):
+def test_hugging_face_models(backend, name):
     model_class = getattr(pytest.importorskip("transformers"), name)
     sizes = {
         "vocab_size": 203 if "Bert" in name else 192,
@@ -291,11 +292,11 @@ def test_hugging_face_models(hopper, name):
         "num_attention_heads": 2,
         "num_hidden_layers": 0,
     }
-    model = model_class(model_class.config_class(**sizes, use_cache=False)).to(hopper.device, BF16).eval()
+    model = model_class(model_class.config_class(**sizes, use_cache=False)).to(backend.device, BF16).eval()
     if "GPT2" in name:
         model.loss_type = "ForCausalLM"  # Otherwise it logs a warning, which breaks the graph before the loss.
-    tokens = torch.randint(192, (2, 12), device=hopper.device)
-    extra = {"num_items_in_batch": torch.tensor(30, device=hopper.device)} if "Bert" not in name else {}
+    tokens = torch.randint(192, (2, 12), device=backend.device)
+    extra = {"num_items_in_batch": torch.tensor(30, device=backend.device)} if "Bert" not in name else {}
 
     def loss_and_gradients(forward):
         outputs = forward(input_ids=tokens, labels=tokens, **extra)
@@ -303,7 +304,7 @@ def test_hugging_face_models(hopper, name):
         return outputs.loss, outputs.logits, gradients
 
     with watching() as graphs:
-        got = loss_and_gradients(compiled(hopper, model, WHOLE))
+        got = loss_and_gradients(compiled(backend, model, WHOLE))
     torch.testing.assert_close(got, loss_and_gradients(model), rtol=2e-2, atol=1e-2)
     assert any(node.target is fence for _, graph in graphs for node in graph.imported.graph.nodes)
 
@@ -322,21 +323,21 @@ def test_a_loss_that_is_not_fused_adds_no_guards(backend):
 
 @pytest.mark.long
 @on_kernel_backends
-def test_aten_can_run_the_graphs_that_write_in_place(hopper, monkeypatch):
+def test_aten_can_run_the_graphs_that_write_in_place(backend, monkeypatch):
     def fail(_):
         raise ValueError("no launcher")
 
     monkeypatch.setattr(CompiledGraph, "wrapper", property(fail))
-    options = {"backend": hopper.name, "matmul": "fusion", "logits_bytes": CHUNKED}
+    options = {"backend": backend.name, "matmul": "fusion", "logits_bytes": CHUNKED}
     with pytest.warns(RuntimeWarning, match="no launcher"):
-        check(hopper, torch.compile(mean, backend="fusion", options=options), mean, layer(length=80, spread=40))
+        check(backend, torch.compile(mean, backend="fusion", options=options), mean, layer(length=80, spread=40))
 
 
 @pytest.mark.long
 @on_kernel_backends
 @pytest.mark.parametrize("logits_bytes", [WHOLE, CHUNKED])
 @pytest.mark.parametrize("start", [8, 1], ids=["aligned", "misaligned"])
-def test_operands_that_are_views(hopper, logits_bytes, start):
+def test_operands_that_are_views(backend, logits_bytes, start):
     x, weight, bias, labels = layer(length=40, features=32, classes=512)
     views = (
         x.transpose(0, 1).contiguous().transpose(0, 1)[:, ::2, start:][..., :16],
@@ -344,18 +345,18 @@ def test_operands_that_are_views(hopper, logits_bytes, start):
         bias[::2],
     )
     arguments = *(each.detach().requires_grad_() for each in views), (labels % 256)[:, ::2]
-    check(hopper, compiled(hopper, z_loss, logits_bytes), z_loss, arguments)
+    check(backend, compiled(backend, z_loss, logits_bytes), z_loss, arguments)
 
 
 @pytest.mark.long
 @on_kernel_backends
-def test_two_heads_with_checkpointed_features(hopper):
+def test_two_heads_with_checkpointed_features(backend):
     def loss(x, weight, bias, labels):
         x = torch.utils.checkpoint.checkpoint(torch.tanh, x, use_reentrant=False)
         return mean(x, weight, bias, labels) + 0.5 * sliced_sum(x * 2, weight, None, labels)
 
     with watching() as graphs:
-        check(hopper, compiled(hopper, loss, CHUNKED), loss, layer())
+        check(backend, compiled(backend, loss, CHUNKED), loss, layer())
     assert largest_tensor(graphs) < 40 * 256 / 2
 
 
@@ -373,18 +374,18 @@ def test_a_marked_length_may_shrink(backend, bounds):
 
 @pytest.mark.long
 @on_kernel_backends
-def test_only_the_logits_get_a_gradient(hopper):
+def test_only_the_logits_get_a_gradient(backend):
     """As when a model is given labels, and its caller trains on a loss of its own."""
-    ours = compiled(hopper, causal_lm, WHOLE)
-    check(hopper, lambda *given: ours(*given)[1], lambda *given: causal_lm(*given)[1], layer(has_bias=False))
+    ours = compiled(backend, causal_lm, WHOLE)
+    check(backend, lambda *given: ours(*given)[1], lambda *given: causal_lm(*given)[1], layer(has_bias=False))
 
 
 @pytest.mark.long
 @on_kernel_backends
 @pytest.mark.parametrize("loss", [mean, by_token])
-def test_many_chunks_sum_the_weights_gradient_in_fp32(hopper, loss):
+def test_many_chunks_sum_the_weights_gradient_in_fp32(backend, loss):
     with watching() as graphs:
-        check(hopper, compiled(hopper, loss, 2000), loss, layer(length=68, has_bias=False))
+        check(backend, compiled(backend, loss, 2000), loss, layer(length=68, has_bias=False))
     assert largest_tensor(graphs) <= 136 * 256 / 8
 
 
@@ -432,12 +433,12 @@ def test_a_token_that_is_sliced_off_may_hold_a_nan(backend):
 @pytest.mark.long
 @on_kernel_backends
 @pytest.mark.parametrize("logits_bytes", [WHOLE, CHUNKED])
-def test_a_bias_may_mask_classes(hopper, logits_bytes):
+def test_a_bias_may_mask_classes(backend, logits_bytes):
     """Two whole blocks are masked, and with them the class that stands in for an ignored label."""
     x, weight, bias, labels = layer()
     bias.detach()[:130] = -torch.inf
     labels = labels.where(labels < 0, 130 + labels % 100)
-    check(hopper, compiled(hopper, z_loss, logits_bytes), z_loss, (x, weight, bias, labels))
+    check(backend, compiled(backend, z_loss, logits_bytes), z_loss, (x, weight, bias, labels))
 
 
 @in_aten

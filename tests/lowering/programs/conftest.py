@@ -12,12 +12,12 @@ def tf32():
 
 
 @pytest.fixture
-def check(hopper):
+def check(backend):
     """Runs a case against FP64, as one matmul kernel that neither spills nor serialises, and gives that kernel."""
     from fusion.backends.cuda import nvrtc
 
     def run(case, inputs, kernels=("matmul",), **options):
-        fd, moved = define(case.program, inputs, hopper.name, **options), hopper.move_all(inputs)
+        fd, moved = define(case.program, inputs, backend.name, **options), backend.move_all(inputs)
         report = fd.explain(moved)
         found = working_kernels(report)
         assert (tuple(each.scheduler for each in found), report.fallbacks) == (kernels, ()), str(report)

@@ -45,9 +45,9 @@ DECODING = Case(batch=2, heads=8, key_heads=2, queries=1, keys=1500, dim=128)
     ],
     ids=lambda x: f"{x.mask}-{x.score}-{x.dim}" if isinstance(x, Case) else "",
 )
-def test_against_fp64(hopper, case, features):
-    case.check(hopper)
-    schedules = "\n".join(case.schedules(hopper)) if target_gpu().has_wgmma and features else None
+def test_against_fp64(backend, case, features):
+    case.check(backend)
+    schedules = "\n".join(case.schedules(backend)) if target_gpu().has_wgmma and features else None
     assert schedules is None or [each for each in features if each not in schedules] == [], schedules
 
 
@@ -60,27 +60,27 @@ def test_against_fp64(hopper, case, features):
     ],
     ids=lambda case: case.mask,
 )
-def test_keys_that_data_hides_may_hold_nan(hopper, case):
+def test_keys_that_data_hides_may_hold_nan(backend, case):
     inputs = case.inputs()
     expected = case.reference(inputs)
     is_dead = ~MASKS[case.mask][2](None, torch.arange(case.keys), inputs[4]).mT
     for x in inputs[1:3]:
         x.masked_fill_(is_dead, torch.nan)
-    assert_close(case.compiled(hopper, inputs)(*inputs), expected, case.dtype)
+    assert_close(case.compiled(backend, inputs)(*inputs), expected, case.dtype)
 
 
-def test_huge_scores_do_not_overflow(hopper):
+def test_huge_scores_do_not_overflow(backend):
     case = Case()
     inputs = case.inputs()
     inputs[0][:, :, ::7] *= 1e6
     inputs[1] *= 1e6
-    case.check(hopper, inputs)
+    case.check(backend, inputs)
 
 
 @pytest.mark.parametrize("layout", ["transposed", long("misaligned"), long("expanded"), long("strided")])
-def test_a_matrix_that_tma_cannot_address_is_copied(hopper, layout):
+def test_a_matrix_that_tma_cannot_address_is_copied(backend, layout):
     def moved(x):
-        x = x.to(hopper.device)
+        x = x.to(backend.device)
         return {
             "transposed": lambda: x.mT.contiguous().mT,
             "misaligned": lambda: torch.cat([x.flatten()[:1], x.flatten()])[1:].view(x.shape),
@@ -89,13 +89,13 @@ def test_a_matrix_that_tma_cannot_address_is_copied(hopper, layout):
         }[layout]()
 
     inputs = TRAINING.inputs()
-    inputs = [*map(moved, inputs[:4]), *hopper.move_all(inputs[4:])]
-    results = TRAINING.compiled(hopper, inputs).run(*inputs)
+    inputs = [*map(moved, inputs[:4]), *backend.move_all(inputs[4:])]
+    results = TRAINING.compiled(backend, inputs).run(*inputs)
     assert_close(results, TRAINING.reference(inputs), TRAINING.dtype)
 
 
 @pytest.mark.parametrize("page", [16, long(256)])
-def test_pages_are_loaded_where_they_lie(hopper, page):
+def test_pages_are_loaded_where_they_lie(backend, page):
     case = replace(DECODING, keys=768, mask="lengths")
     inputs, count = case.inputs(), 2 * 768 // page
     table = torch.randperm(count)
@@ -110,12 +110,12 @@ def test_pages_are_loaded_where_they_lie(hopper, page):
         return case.build(query, paged(key_pool), paged(value_pool), None, lengths, None, None)
 
     given = [inputs[0], *pools, table, inputs[4]]
-    compiled = Compiled(hopper, build, *given)
+    compiled = Compiled(backend, build, *given)
     assert compiled.kernels(*given)[0].scheduler == "attention"
     assert_close(compiled(*given), case.reference(inputs), case.dtype)
 
 
-def test_lengths_of_one_size_class_share_their_kernels(hopper):
+def test_lengths_of_one_size_class_share_their_kernels(backend):
     cases = [replace(TRAINING, queries=n, keys=n, mask="causal") for n in (257, 383)]
     inputs = [[x.contiguous() for x in case.inputs()[:4]] for case in cases]
 
@@ -123,13 +123,13 @@ def test_lengths_of_one_size_class_share_their_kernels(hopper):
         value, d_output = (primitives.reshape(x, query.shape) for x in (value, d_output))
         return cases[0].build(query, primitives.reshape(key, query.shape), value, d_output, None, None, None)
 
-    compiled = Compiled(hopper, build, *inputs[0], symbolic=[2], few_kernels=True)
+    compiled = Compiled(backend, build, *inputs[0], symbolic=[2], few_kernels=True)
     assert len({tuple(x.source for x in compiled.kernels(*each)) for each in inputs}) == 1
     for case, each in zip(cases, inputs):
         assert_close(compiled(*each), case.reference([*each, None, torch.zeros(1), None]), case.dtype)
 
 
-def test_a_slope_for_each_head_gets_its_gradient(hopper):
+def test_a_slope_for_each_head_gets_its_gradient(backend):
     case = replace(GROUPED, batch=1)
     inputs, slopes = case.inputs()[:4], torch.rand(4) + 0.5
 
@@ -151,30 +151,30 @@ def test_a_slope_for_each_head_gets_its_gradient(hopper):
     q, k, v, dy = (x.double().repeat_interleave(4 // x.size(1), 1) for x in inputs)
     leaf = slopes.double().requires_grad_()
     expected = torch.autograd.grad((q @ k.mT / 8 * leaf[:, None, None]).softmax(-1) @ v, leaf, dy)
-    assert_close(Compiled(hopper, build, *inputs, slopes)(*inputs, slopes), expected, case.dtype)
+    assert_close(Compiled(backend, build, *inputs, slopes)(*inputs, slopes), expected, case.dtype)
 
 
-def test_deterministic_gradients_repeat(hopper):
-    if hopper.name != "cuda":
+def test_deterministic_gradients_repeat(backend):
+    if backend.name != "cuda":
         pytest.skip("the emulator always runs CTAs in one order")
     case = replace(GROUPED, queries=3000, keys=3000, mask="causal", deterministic=True)
     inputs = case.inputs()
-    compiled = case.compiled(hopper, inputs)
+    compiled = case.compiled(backend, inputs)
     first = compiled(*inputs)
     assert all(all(map(torch.equal, first, compiled(*inputs))) for _ in range(5))
 
 
 @pytest.mark.parametrize("dim", [long(64), 128, long(256)])
-def test_no_kernel_spills_or_serialises_its_mmas(hopper, dim):
+def test_no_kernel_spills_or_serialises_its_mmas(backend, dim):
     case = replace(GROUPED, queries=2000, keys=2000, dim=dim, mask="causal")
     inputs = case.inputs()
-    for kernel in (x for x in case.compiled(hopper, inputs).kernels(*inputs) if x.scheduler == "attention"):
+    for kernel in (x for x in case.compiled(backend, inputs).kernels(*inputs) if x.scheduler == "attention"):
         usage = nvrtc.resource_usage(kernel.source, nvrtc_arch())
         assert (usage.spill_bytes, usage.serializes_wgmma) == (0, False), kernel.name
 
 
 @pytest.mark.parametrize("seed", [0, *map(long, range(1, 300))])
-def test_random_cases(hopper, seed):
+def test_random_cases(backend, seed):
     draw = random.Random(seed)
     mask, key_heads = draw.choice([None, *MASKS]), draw.randint(1, 3)
     queries, keys = (draw.choice([1, 2, 64, 128, draw.randint(3, 64), *draw.sample(range(65, 1200), 4)]) for _ in "qk")
@@ -194,4 +194,4 @@ def test_random_cases(hopper, seed):
         backward=draw.random() < 0.7,
         deterministic=draw.random() < 0.3,
         sms=draw.choice([None, 2, 5]),
-    ).check(hopper)
+    ).check(backend)

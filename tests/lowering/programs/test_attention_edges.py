@@ -51,18 +51,18 @@ def expected(query, key, value, bias=0):
         ),
     ],
 )
-def test_masks_follow_integer_arithmetic(hopper, rule, dtype, bounds):
+def test_masks_follow_integer_arithmetic(backend, rule, dtype, bounds):
     def build(query, key, value, bound):
         q, k = (primitives.cast(x, bound.dtype) for x in positions(ir.score_shape(query, key)))
         return attend(query, key, value, mask=rule(q, k, bound))
 
     inputs, q, k = operands(), torch.arange(QUERIES, dtype=dtype)[:, None], torch.arange(KEYS, dtype=dtype)
-    compiled = Compiled(hopper, build, *inputs, torch.zeros(1, dtype=dtype))
+    compiled = Compiled(backend, build, *inputs, torch.zeros(1, dtype=dtype))
     for bound in torch.tensor(bounds, dtype=dtype).split(1):
         assert_close(compiled(*inputs, bound), expected(*inputs, torch.where(rule(q, k, bound), 0, -math.inf)), DTYPE)
 
 
-def test_the_rest_of_the_last_page_may_hold_nan(hopper):
+def test_the_rest_of_the_last_page_may_hold_nan(backend):
     inputs, page, table = operands(), 16, torch.randperm(math.ceil(KEYS / 16))
     unused = torch.full((len(table) * page - KEYS, DIM), math.nan, dtype=DTYPE)
     pools = [torch.cat([x[0, 0], unused]).view(-1, page, DIM)[table.argsort()] for x in inputs[1:]]
@@ -76,7 +76,7 @@ def test_the_rest_of_the_last_page_may_hold_nan(hopper):
         return attend(query, paged(key_pool), paged(value_pool))
 
     given = [inputs[0], *pools, table]
-    compiled = Compiled(hopper, build, *given)
+    compiled = Compiled(backend, build, *given)
     assert compiled.kernels(*given)[0].scheduler == "attention"
     assert_close(compiled(*given), expected(*inputs), DTYPE)
 
@@ -85,15 +85,15 @@ def rows_of(x, rows):
     return primitives.gather(x, primitives.broadcast(rows, (*rows.shape, *x.shape[1:]), [0]), 0)
 
 
-def test_a_bias_may_be_flipped(hopper):
+def test_a_bias_may_be_flipped(backend):
     def build(query, key, value, bias):
         return attend(query, key, value, bias=rows_of(bias, QUERIES - 1 - primitives.iota(bias.shape[0])))
 
     inputs, bias = operands(), torch.randn(QUERIES, KEYS).to(DTYPE)
-    assert_close(Compiled(hopper, build, *inputs, bias)(*inputs, bias), expected(*inputs, bias.flip(0)), DTYPE)
+    assert_close(Compiled(backend, build, *inputs, bias)(*inputs, bias), expected(*inputs, bias.flip(0)), DTYPE)
 
 
-def test_a_bias_may_be_gathered_in_blocks_of_queries(hopper):
+def test_a_bias_may_be_gathered_in_blocks_of_queries(backend):
     def build(query, key, value, blocks):
         bias = rows_of(blocks, primitives.iota(blocks.shape[0]) ^ 1)
         bias = primitives.reshape(bias, (blocks.shape[0] * blocks.shape[1], blocks.shape[2]))
@@ -101,13 +101,13 @@ def test_a_bias_may_be_gathered_in_blocks_of_queries(hopper):
 
     inputs, blocks = operands(), torch.randn(6, 16, KEYS).to(DTYPE)
     bias = blocks[torch.arange(6) ^ 1].flatten(0, 1)[:QUERIES]
-    assert_close(Compiled(hopper, build, *inputs, blocks)(*inputs, blocks), expected(*inputs, bias), DTYPE)
+    assert_close(Compiled(backend, build, *inputs, blocks)(*inputs, blocks), expected(*inputs, bias), DTYPE)
 
 
-def test_a_score_function_may_round_the_result_of_a_matmul(hopper):
+def test_a_score_function_may_round_the_result_of_a_matmul(backend):
     def build(query, key, value, a, b):
         return attend(query, key, value, bias=Matmul((a, b), (a.shape[0], b.shape[1]), FLOAT), rounds=True)
 
     inputs, a, b = operands(), torch.randn(QUERIES, 16).to(DTYPE), torch.randn(16, KEYS).to(DTYPE) / 4
-    results = Compiled(hopper, build, *inputs, a, b)(*inputs, a, b)
+    results = Compiled(backend, build, *inputs, a, b)(*inputs, a, b)
     assert_close(results, expected(*inputs, a.double() @ b.double()), DTYPE)

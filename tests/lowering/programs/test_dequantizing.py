@@ -18,20 +18,20 @@ pytestmark = pytest.mark.usefixtures("without_gemv")
 
 
 @pytest.fixture
-def run(hopper):
+def run(backend):
     """Compiles a function, checks its kernels, and gives its result. GEMMs must neither spill nor serialise."""
 
     def call(function, *inputs, kernels=("matmul",)):
         torch.compiler.reset()
-        moved = hopper.move_all(inputs)
-        report = fusion.explain(function, *moved, backend=hopper.name, matmul="fusion")
+        moved = backend.move_all(inputs)
+        report = fusion.explain(function, *moved, backend=backend.name, matmul="fusion")
         assert (tuple(each.scheduler for each in working_kernels(report)), report.fallbacks) == (kernels, ()), str(
             report
         )
         for kernel in (each for each in report.kernels if each.scheduler == "matmul"):
             usage = nvrtc.resource_usage(kernel.source, nvrtc_arch())
             assert (usage.spill_bytes, usage.serializes_wgmma) == (0, False), kernel.schedule
-        options = {"backend": hopper.name, "matmul": "fusion", "strict": True}
+        options = {"backend": backend.name, "matmul": "fusion", "strict": True}
         return torch.compile(function, backend="fusion", options=options, fullgraph=True, dynamic=False)(*moved)
 
     return call
@@ -148,12 +148,12 @@ TORCHAO = {
 @on_both
 @pytest.mark.long
 @pytest.mark.parametrize("name", TORCHAO)
-def test_torchao(run, hopper, name):
+def test_torchao(run, backend, name):
     ao = pytest.importorskip("torchao.quantization")
-    layer, x = torch.nn.Linear(160, 100, dtype=BF16, device=hopper.device), torch.randn(2, 3, 160).to(BF16)
+    layer, x = torch.nn.Linear(160, 100, dtype=BF16, device=backend.device), torch.randn(2, 3, 160).to(BF16)
     ao.quantize_(layer, TORCHAO[name](ao))
     with torch.no_grad():
-        ours, eager = run(torch.nn.Sequential(layer), x), layer(x := x.to(hopper.device))
+        ours, eager = run(torch.nn.Sequential(layer), x), layer(x := x.to(backend.device))
         exact = F.linear(x.double(), layer.weight.dequantize().double(), layer.bias.double())
     assert (ours - exact).norm() <= 1.5 * (eager - exact).norm()
 
@@ -171,16 +171,16 @@ def test_a_batch_of_weights(run):
 @on_both
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["int8", "int4"])
-def test_one_graph_serves_any_number_of_rows(hopper, name):
+def test_one_graph_serves_any_number_of_rows(backend, name):
     torch.compiler.reset()
-    options = {"backend": hopper.name, "matmul": "fusion", "strict": True}
+    options = {"backend": backend.name, "matmul": "fusion", "strict": True}
     function, weight = torch.compile(linear(name), backend="fusion", options=options), FORMATS[name].tensors(70, 160)
     with watching() as graphs:
         for rows in (3, 8, 77):
-            x, *moved = hopper.move_all([matrix(rows, 160), *weight])
+            x, *moved = backend.move_all([matrix(rows, 160), *weight])
             torch._dynamo.mark_dynamic(x, 0)
             close(function(x, *moved), linear(name)(x.cpu().double(), *weight))
-    assert [each.scheduler for each in report_graphs(graphs, hopper.name).kernels] == ["matmul"]
+    assert [each.scheduler for each in report_graphs(graphs, backend.name).kernels] == ["matmul"]
 
 
 def _used_twice(x, w, scale):
@@ -239,11 +239,11 @@ def _input_overwritten(x, w, scale):
         _input_overwritten,
     ],
 )
-def test_other_work_around_the_weight(hopper, function):
+def test_other_work_around_the_weight(backend, function):
     torch.compiler.reset()
     x, weight = matrix(3, 64), FORMATS["int8"].tensors(96, 64)
-    exact, options = function(x.double(), *weight), {"backend": hopper.name, "matmul": "fusion", "strict": True}
-    ours = torch.compile(function, backend="fusion", options=options, fullgraph=True)(*hopper.move_all([x, *weight]))
+    exact, options = function(x.double(), *weight), {"backend": backend.name, "matmul": "fusion", "strict": True}
+    ours = torch.compile(function, backend="fusion", options=options, fullgraph=True)(*backend.move_all([x, *weight]))
     for actual, expected in zip(ours, exact, strict=True):
         close(actual, expected)
 
@@ -251,38 +251,40 @@ def test_other_work_around_the_weight(hopper, function):
 @on_both
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["int8", "int4"])
-def test_a_dynamic_k_leaves_the_matmul_to_the_library(hopper, name):
+def test_a_dynamic_k_leaves_the_matmul_to_the_library(backend, name):
     torch.compiler.reset()
-    options = {"backend": hopper.name, "matmul": "fusion", "strict": True}
+    options = {"backend": backend.name, "matmul": "fusion", "strict": True}
     function = torch.compile(linear(name), backend="fusion", options=options, fullgraph=True, dynamic=True)
     for m, n, k in [(3, 70, 160), (40, 130, 288)]:
         x, weight = matrix(m, k), FORMATS[name].tensors(n, k)
-        close(function(*hopper.move_all([x, *weight])), linear(name)(x.double(), *weight))
+        close(function(*backend.move_all([x, *weight])), linear(name)(x.double(), *weight))
 
 
 @on_both
 @pytest.mark.long
-def test_codes_that_are_overwritten_are_read_first(hopper):
+def test_codes_that_are_overwritten_are_read_first(backend):
     def step(x, w):
         weight = w.to(x.dtype)
         w.zero_()
         return F.linear(x, weight)
 
     x, w = matrix(3, 32), codes(16, 32, torch.int8)
-    expected, moved = x.double() @ w.double().T, hopper.move_all([x, w])
-    close(torch.compile(step, backend="fusion", options={"backend": hopper.name, "matmul": "fusion"})(*moved), expected)
+    expected, moved = x.double() @ w.double().T, backend.move_all([x, w])
+    close(
+        torch.compile(step, backend="fusion", options={"backend": backend.name, "matmul": "fusion"})(*moved), expected
+    )
     assert not moved[1].any()
 
 
 @on_both
 @pytest.mark.long
-def test_the_gradient_of_the_input(hopper):
+def test_the_gradient_of_the_input(backend):
     x, weight = matrix(5, 64).clone(), FORMATS["int8"].tensors(48, 64)
-    moved, seed = hopper.move_all([x, *weight]), matrix(5, 48)
-    function = torch.compile(linear("int8"), backend="fusion", options={"backend": hopper.name, "matmul": "fusion"})
+    moved, seed = backend.move_all([x, *weight]), matrix(5, 48)
+    function = torch.compile(linear("int8"), backend="fusion", options={"backend": backend.name, "matmul": "fusion"})
     result = function(moved[0].requires_grad_(), *moved[1:])
     close(result, linear("int8")(x.detach().double(), *weight))
-    result.backward(seed.to(hopper.device))
+    result.backward(seed.to(backend.device))
     close(moved[0].grad, seed.double() @ FORMATS["int8"].dequantize(torch.float64, *weight))
 
 
@@ -296,7 +298,7 @@ UNFIT = {
 @on_both
 @pytest.mark.long
 @pytest.mark.parametrize("reason", UNFIT)
-def test_other_layouts_are_expanded_with_a_reason(run, hopper, reason):
+def test_other_layouts_are_expanded_with_a_reason(run, backend, reason):
     x, w = matrix(3, 64), codes(64, 64, torch.int8)
     close(run(UNFIT[reason], x, w, kernels=("pointwise", "matmul")), UNFIT[reason](x.double(), w))
     assert reason in str(fusion.explain(UNFIT[reason], x, w, backend="cuda", matmul="fusion").cuts)
@@ -320,11 +322,11 @@ def test_batch_invariance_dequantises_in_registers_too():
 
 @on_both
 @pytest.mark.long
-def test_a_row_has_the_same_bits_in_any_batch(hopper):
+def test_a_row_has_the_same_bits_in_any_batch(backend):
     torch.compiler.reset()
-    options = {"backend": hopper.name, "matmul": "fusion", "batch_invariant": True, "strict": True}
+    options = {"backend": backend.name, "matmul": "fusion", "batch_invariant": True, "strict": True}
     function = torch.compile(linear("int4"), backend="fusion", options=options, dynamic=False)
-    x, *weight = hopper.move_all([torch.randn(70, 1056).to(BF16), *FORMATS["int4"].tensors(72, 1056)])
+    x, *weight = backend.move_all([torch.randn(70, 1056).to(BF16), *FORMATS["int4"].tensors(72, 1056)])
     assert function(x[:1], *weight).equal(function(x, *weight)[:1])
 
 

@@ -142,9 +142,9 @@ def test_tf32_transposes_the_operands_that_it_must(check, tf32, left, right, cop
     check(MATMUL, inputs, kernels=("transpose",) * copies + ("matmul",))
 
 
-def test_fp32_is_exact_again_once_tf32_is_forbidden(hopper, tf32):
-    inputs = hopper.move_all([torch.full((8, 8), 1 + 3 * 2**-12), torch.eye(8).mT])
-    fd = define(MATMUL.program, inputs, hopper.name)
+def test_fp32_is_exact_again_once_tf32_is_forbidden(backend, tf32):
+    inputs = backend.move_all([torch.full((8, 8), 1 + 3 * 2**-12), torch.eye(8).mT])
+    fd = define(MATMUL.program, inputs, backend.name)
     for precision, expected in [("tf32", 1 + 2**-10), ("ieee", 1 + 3 * 2**-12)] * 2:
         torch.backends.cuda.matmul.fp32_precision = precision
         for _ in range(3):
@@ -152,11 +152,11 @@ def test_fp32_is_exact_again_once_tf32_is_forbidden(hopper, tf32):
 
 
 @pytest.mark.parametrize("columns", [72, 75])
-def test_nothing_is_written_outside_the_output(hopper, columns):
+def test_nothing_is_written_outside_the_output(backend, columns):
     memory = torch.full((90, 96), 7.0, dtype=BF16)
-    x, w, memory = hopper.move_all([matrix(70, 40), matrix(columns, 40), memory])
+    x, w, memory = backend.move_all([matrix(70, 40), matrix(columns, 40), memory])
     target, expected = memory[8:78, 8 : 8 + columns], memory.clone()
-    with fusion.FusionDefinition(backend=hopper.name, matmul="fusion") as fd:
+    with fusion.FusionDefinition(backend=backend.name, matmul="fusion") as fd:
         handles = [fd.from_pytorch(each) for each in (x, w, target)]
         fd.add_output(narrow(ops.add(ops.linear(*handles[:2]), handles[2])), handles[2])
     assert [each.scheduler for each in fd.explain([x, w, target]).kernels] == ["matmul"]
@@ -165,10 +165,10 @@ def test_nothing_is_written_outside_the_output(hopper, columns):
     assert memory.equal(expected)
 
 
-def test_a_matmul_may_overwrite_its_own_operand(hopper):
-    x, w = hopper.move_all([matrix(70, 136), matrix(136, 136)])
+def test_a_matmul_may_overwrite_its_own_operand(backend):
+    x, w = backend.move_all([matrix(70, 136), matrix(136, 136)])
     expected = (x.float() @ w.float()).to(BF16)
-    with fusion.FusionDefinition(backend=hopper.name, matmul="fusion") as fd:
+    with fusion.FusionDefinition(backend=backend.name, matmul="fusion") as fd:
         left = fd.from_pytorch(x)
         fd.add_output(ops.matmul(left, fd.from_pytorch(w)), left)
     fd.execute([x, w])
@@ -195,10 +195,10 @@ def test_nan_and_infinity_stay_in_their_rows_and_columns(check):
 
 @pytest.mark.parametrize("config", [GemmConfig(128, mma_tiles=2), GemmConfig(32)], ids=str)
 @pytest.mark.parametrize("outputs", ["elements", "runs", "both", "drawn again"])
-def test_an_epilogue_draws_the_numbers_that_a_separate_kernel_would(hopper, monkeypatch, outputs, config):
+def test_an_epilogue_draws_the_numbers_that_a_separate_kernel_would(backend, monkeypatch, outputs, config):
     """With two draws, the scheduler offers only tiles half as wide."""
     force(monkeypatch, GemmConfig(64, mma_tiles=2) if outputs == "drawn again" and config.mma_tiles == 2 else config)
-    inputs = hopper.move_all([matrix(300, 64), matrix(256, 64)])
+    inputs = backend.move_all([matrix(300, 64), matrix(256, 64)])
 
     def drop(y):
         return narrow(ops.where(ops.lt(ops.rand_like(ops.cast(y, DataType.Float)), 0.5), y, 0.0))
@@ -212,9 +212,9 @@ def test_an_epilogue_draws_the_numbers_that_a_separate_kernel_would(hopper, monk
 
     def run(matmul):
         torch.manual_seed(0)
-        return define(program, inputs, hopper.name, matmul).execute(inputs)
+        return define(program, inputs, backend.name, matmul).execute(inputs)
 
-    (kernel,) = define(program, inputs, hopper.name).explain(inputs).kernels
+    (kernel,) = define(program, inputs, backend.name).explain(inputs).kernels
     assert (kernel.scheduler, nvrtc.resource_usage(kernel.source, nvrtc_arch()).spill_bytes) == ("matmul", 0)
     torch.testing.assert_close(run("fusion"), run("aten"), rtol=0, atol=0)
 

@@ -17,16 +17,16 @@ pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=T
 
 
 @pytest.fixture
-def run(hopper):
+def run(backend):
     """Compiles a function, checks its kernels, and gives its result. `run.sources` then has their sources."""
 
     def call(function, *inputs, kernels=("gemv",)):
         torch.compiler.reset()
-        moved = hopper.move_all(inputs)
-        report = fusion.explain(function, *moved, backend=hopper.name)
+        moved = backend.move_all(inputs)
+        report = fusion.explain(function, *moved, backend=backend.name)
         assert (tuple(each.scheduler for each in report.kernels), report.fallbacks) == (kernels, ()), str(report)
         call.sources = "".join(each.source for each in report.kernels)
-        options = {"backend": hopper.name, "strict": True}
+        options = {"backend": backend.name, "strict": True}
         return torch.compile(function, backend="fusion", options=options, fullgraph=True, dynamic=False)(*moved)
 
     return call
@@ -115,13 +115,13 @@ def test_any_layout_of_the_rows(run, layout):
 
 
 @pytest.mark.parametrize(("dtype", "places"), [(BF16, [1]), long(BF16, [0, 1, 2]), long(torch.uint8, [0, 1, 2, 3])])
-def test_a_single_scale_may_lie_anywhere_in_its_word(hopper, dtype, places):
+def test_a_single_scale_may_lie_anywhere_in_its_word(backend, dtype, places):
     def scaled(x, w, scale):
         return F.linear(x, w.to(x.dtype) * scale.to(x.dtype))
 
     x, (w, _), scales = matrix(3, 64), FORMATS["int8"].tensors(24, 64), torch.tensor([1, 2, 4, 8], dtype=dtype)
-    compiled = torch.compile(scaled, backend="fusion", options={"backend": hopper.name, "strict": True})
-    *moved, all_scales = hopper.move_all([x, w, scales])
+    compiled = torch.compile(scaled, backend="fusion", options={"backend": backend.name, "strict": True})
+    *moved, all_scales = backend.move_all([x, w, scales])
     for place in places:
         close(compiled(*moved, all_scales[place]), scaled(x.double(), w, scales[place]))
 

@@ -47,7 +47,7 @@ def by_spans(a, b, starts, ends, elsewhere):
     [GemmConfig(128, cluster_n=2), GemmConfig(64, warpgroups=1, cluster_m=2), GemmConfig(256, cluster_m=2)],
     ids=str,
 )
-def test_rows_that_name_their_groups(hopper, monkeypatch, config):
+def test_rows_that_name_their_groups(backend, monkeypatch, config):
     force(monkeypatch, config)
     ids = integers(*[2] * 130, *[-1] * 126, *[0] * 128, *[-1] * 128, *[2] * 50)
     a, b = operand(len(ids), 256), operand(3, 200, 256)
@@ -58,7 +58,7 @@ def test_rows_that_name_their_groups(hopper, monkeypatch, config):
     def program(*x):
         return [narrow(scaled(*x[:4], groups=groups(GroupedBy.ROW_IDS, x[4], run=128)))]
 
-    check(hopper, program, [a, b, a_scale, b_scale, ids], [expected])
+    check(backend, program, [a, b, a_scale, b_scale, ids], [expected])
 
 
 @on_gpu_backends
@@ -74,7 +74,7 @@ def test_rows_that_name_their_groups(hopper, monkeypatch, config):
     ],
     ids=["shared", "aligned", "windows", "partitions", "ping-pong"],
 )
-def test_spans_of_rows(hopper, monkeypatch, rows, run, config, in_place):
+def test_spans_of_rows(backend, monkeypatch, rows, run, config, in_place):
     force(monkeypatch, config)
     starts, ends = integers(3, 300, 300, 605) // run * run, integers(290, 300, 337, 640) // run * run
     a, b = matrix(700, 136, batch=rows), matrix(72, 136, batch=(4,))
@@ -86,7 +86,7 @@ def test_spans_of_rows(hopper, monkeypatch, rows, run, config, in_place):
         value = narrow(matmuls.matmul(a, transposed(b), groups=groups(GroupedBy.M, starts, ends, run=run)))
         return [matmuls.in_groups(matmuls.membership(starts, ends, a.shape[:-1]), value, d) if in_place else value]
 
-    kernel = check(hopper, program, [a, b, starts, ends, d], [expected], targets=[4] * in_place)
+    kernel = check(backend, program, [a, b, starts, ends, d], [expected], targets=[4] * in_place)
     assert ("index_t k_tiles" in kernel.source) is not in_place
 
 
@@ -100,7 +100,7 @@ def test_spans_of_rows(hopper, monkeypatch, rows, run, config, in_place):
     ],
     ids=["columns", "even shares", "more groups than threads"],
 )
-def test_spans_whose_results_are_only_reduced(hopper, monkeypatch, count, config):
+def test_spans_whose_results_are_only_reduced(backend, monkeypatch, count, config):
     """Spans have whole tiles of padding on both sides, and most of the 300 are empty."""
     force(monkeypatch, config)
     starts = torch.arange(count, dtype=torch.int32) * (1500 // count)
@@ -115,13 +115,13 @@ def test_spans_whose_results_are_only_reduced(hopper, monkeypatch, count, config
         return [matmuls.in_groups(matmuls.membership(starts, ends, a.shape[:1]), total, constant(7.0, total.dtype))]
 
     expected = (by_spans(a, b, starts, ends, torch.full((1700, 96), torch.nan)).view(-1, 3, 32) * weights).sum(2)
-    kernel = check(hopper, program, [a, b, weights, starts, ends], [expected.nan_to_num(7)])
+    kernel = check(backend, program, [a, b, weights, starts, ends], [expected.nan_to_num(7)])
     if target_gpu().has_wgmma:
         assert "b_full" in kernel.source and ("padding_found" in kernel.source) is config.even_shares
 
 
 @on_gpu_backends
-def test_an_epilogue_knows_the_group_of_a_row(hopper, monkeypatch):
+def test_an_epilogue_knows_the_group_of_a_row(backend, monkeypatch):
     force(monkeypatch, GemmConfig(64))
     ends, a, b, bias, residual = (
         integers(70, 70, 333),
@@ -142,7 +142,7 @@ def test_an_epilogue_knows_the_group_of_a_row(hopper, monkeypatch):
 
     exact = dequantized(a, a_scale, 1, 128), dequantized(b, b_scale, 128, 128)
     expected = by_spans(*exact, integers(0, 70, 70), ends, residual) + bias[[0] * 70 + [2] * 263] + residual
-    check(hopper, program, [a, b, a_scale, b_scale, ends, bias, residual], [expected])
+    check(backend, program, [a, b, a_scale, b_scale, ends, bias, residual], [expected])
 
 
 def by_depth(a, b, ends):
@@ -156,7 +156,7 @@ def by_depth(a, b, ends):
     [(64, 300, integers(128, 128, 300)), (1, 300, integers(5, 5, 290)), (1, 24, integers(5, 5, 22))],
     ids=["64", "1", "short"],
 )
-def test_spans_of_k(hopper, monkeypatch, run, k, ends):
+def test_spans_of_k(backend, monkeypatch, run, k, ends):
     force(monkeypatch, GemmConfig(64, cluster_m=2))
     a, b, c = matrix(136, k, transposed=True), matrix(72, k, transposed=True), torch.randn(3, 136, 72)
     a[:, ends[-1] :] = torch.nan
@@ -165,12 +165,12 @@ def test_spans_of_k(hopper, monkeypatch, run, k, ends):
         product = matmuls.matmul(a, transposed(b), groups=groups(GroupedBy.K, matmuls.starts_of(ends), ends, run=run))
         return [ir.pointwise("add", product, c)]
 
-    check(hopper, program, [a, b, ends, c], [by_depth(a, b, ends) + c], targets=[3])
+    check(backend, program, [a, b, ends, c], [by_depth(a, b, ends) + c], targets=[3])
 
 
 @on_gpu_backends
 @pytest.mark.parametrize("along_k", [False, long(True)], ids=["in place", "copied"])
-def test_a_span_of_k_reads_no_other_span(hopper, monkeypatch, along_k):
+def test_a_span_of_k_reads_no_other_span(backend, monkeypatch, along_k):
     force(monkeypatch, GemmConfig(64, warpgroups=1, pingpong=not along_k, cluster_n=2))
     ends = integers(3, 67, 67, 70, 199, 200)
     a, b = matrix(72, 200, transposed=True), matrix(136, 200, transposed=not along_k)
@@ -179,12 +179,12 @@ def test_a_span_of_k_reads_no_other_span(hopper, monkeypatch, along_k):
     def program(a, b, ends):
         return [matmuls.matmul(a, transposed(b), groups=groups(GroupedBy.K, matmuls.starts_of(ends), ends, run=1))]
 
-    check(hopper, program, [a, b, ends], [by_depth(a, b, ends)], alone=not along_k)
+    check(backend, program, [a, b, ends], [by_depth(a, b, ends)], alone=not along_k)
 
 
 @on_gpu_backends
 @pytest.mark.parametrize("block", [128, 32])
-def test_scaled_spans_of_k(hopper, block):
+def test_scaled_spans_of_k(backend, block):
     ends, a, b = integers(2, 2, 5) * block, operand(70, 5 * block), operand(40, 5 * block)
     a_scale, b_scale = scales(a, 1, block), scales(b, 1, block)
 
@@ -192,24 +192,24 @@ def test_scaled_spans_of_k(hopper, block):
         return [scaled(*x[:4], (1, 1, block), groups(GroupedBy.K, matmuls.starts_of(x[4]), x[4], run=block))]
 
     expected = by_depth(dequantized(a, a_scale, 1, block), dequantized(b, b_scale, 1, block), ends)
-    check(hopper, program, [a, b, a_scale, b_scale, ends], [expected], alone=block == 128)
+    check(backend, program, [a, b, a_scale, b_scale, ends], [expected], alone=block == 128)
 
 
 @pytest.mark.parametrize("backend", ["emulator", "cuda", "cpu", "aten"], indirect=True)
-def test_spans_beyond_the_rows_are_clamped(hopper):
+def test_spans_beyond_the_rows_are_clamped(backend):
     a, b, starts, ends = (
         operand(70, 32, dtype=E4M3),
         operand(3, 16, 32),
         integers(-9, 20, 40),
         integers(20, 10, 2**31 - 1),
     )
-    inputs = hopper.move_all([a, b, starts, ends])
+    inputs = backend.move_all([a, b, starts, ends])
 
     def program(a, b, starts, ends):
         return [matmuls.matmul(a, transposed(b), groups=groups(GroupedBy.M, starts, ends))]
 
     expected = by_spans(a, b, starts.clamp(min=0), ends, torch.zeros(70, 16))
-    close(executor(program, inputs, hopper.name).run(inputs)[0], expected, scale=8)
+    close(executor(program, inputs, backend.name).run(inputs)[0], expected, scale=8)
 
 
 @pytest.mark.parametrize("backend", ["emulator", "cuda", "cpu", "aten"], indirect=True)
@@ -221,7 +221,7 @@ def test_membership_by_itself(backend):
 
 @pytest.mark.parametrize("backend", ["emulator", "cuda", "aten"], indirect=True)
 @pytest.mark.parametrize("run", [128, 16])
-def test_packed_groups(hopper, monkeypatch, run):
+def test_packed_groups(backend, monkeypatch, run):
     force(monkeypatch, GemmConfig(32, warpgroups=1, cluster_n=2))
     ends, a, b = integers(2, 2, 3, 6) * run, operand(150, 6 * run), operand(72, 6 * run)
     spans = list(zip([0, *ends.tolist()], ends.tolist()))
@@ -235,15 +235,15 @@ def test_packed_groups(hopper, monkeypatch, run):
             matmuls.matmul(a, transposed(b), groups=matmuls.Groups(Grouping(GroupedBy.K, run, packed=True), bounds))
         ]
 
-    if hopper.name == "aten":
+    if backend.name == "aten":
         close(executor(program, [*packed, ends], "aten").run([*packed, ends])[0], by_depth(a, b, ends))
     else:
-        check(hopper, program, [*packed, ends], [by_depth(a, b, ends)], alone=run == 128)
+        check(backend, program, [*packed, ends], [by_depth(a, b, ends)], alone=run == 128)
 
 
 @on_gpu_backends
 @pytest.mark.parametrize(("size", "run"), [(64, 64), (32, 64), (64, 1), (4, 4)])
-def test_pages_are_loaded_in_place_if_tma_allows(hopper, size, run):
+def test_pages_are_loaded_in_place_if_tma_allows(backend, size, run):
     pages, table, b = operand(9, size, 64), torch.randint(9, (3, 5), dtype=torch.int32), operand(3, 24, 64)
     starts, ends = integers(0, 0, run), integers(size * 5, 0, size * 3) // run * run
 
@@ -254,7 +254,7 @@ def test_pages_are_loaded_in_place_if_tma_allows(hopper, size, run):
         return [matmuls.matmul(a, transposed(b), groups=groups(GroupedBy.M, starts, ends, run=run), fast=True)]
 
     expected = by_spans(pages.float()[table].flatten(1, 2), b, starts, ends, torch.zeros(3, 5 * size, 24))
-    check(hopper, program, [pages, table, b, starts, ends], [expected], alone=run == 64)
+    check(backend, program, [pages, table, b, starts, ends], [expected], alone=run == 64)
 
 
 def picked(count, rows):
@@ -267,7 +267,7 @@ def picked(count, rows):
 @pytest.mark.parametrize(
     "config", [GemmConfig(64, cluster_m=2), long(GemmConfig(32, mma_tiles=2, warpgroups=1, pingpong=True))], ids=str
 )
-def test_rows_are_gathered_while_they_are_loaded(hopper, monkeypatch, config):
+def test_rows_are_gathered_while_they_are_loaded(backend, monkeypatch, config):
     force(monkeypatch, config)
     starts, ends, (positions, take) = integers(0, 270, 270), integers(270, 270, 390), picked(400, 30)
     a, b = matrix(30, 136), matrix(72, 136, batch=(3,))
@@ -276,7 +276,7 @@ def test_rows_are_gathered_while_they_are_loaded(hopper, monkeypatch, config):
         rows = matmuls.gathered_rows(a, positions)
         return [matmuls.matmul(rows, transposed(b), groups=groups(GroupedBy.M, starts, ends, run=1))]
 
-    check(hopper, program, [a, b, positions, starts, ends], [by_spans(take(a), b, starts, ends, torch.zeros(400, 72))])
+    check(backend, program, [a, b, positions, starts, ends], [by_spans(take(a), b, starts, ends, torch.zeros(400, 72))])
 
 
 @on_gpu_backends
@@ -285,7 +285,7 @@ def test_rows_are_gathered_while_they_are_loaded(hopper, monkeypatch, config):
     [("b", GemmConfig(80, cluster_n=2)), long("ab", GemmConfig(64, warpgroups=1, swap_ab=True))],
     ids=["b", "both"],
 )
-def test_spans_of_k_are_gathered_while_they_are_loaded(hopper, monkeypatch, sides, config):
+def test_spans_of_k_are_gathered_while_they_are_loaded(backend, monkeypatch, sides, config):
     force(monkeypatch, config)
     ends, (positions, take) = integers(3, 3, 140, 204, 210), picked(220, 30)
     a, b = matrix(30, 136), matrix(30, 88)
@@ -294,12 +294,14 @@ def test_spans_of_k_are_gathered_while_they_are_loaded(hopper, monkeypatch, side
         a, b = matmuls.gathered_rows(a, positions) if "a" in sides else a, matmuls.gathered_rows(b, positions)
         return [matmuls.matmul(transposed(a), b, groups=groups(GroupedBy.K, matmuls.starts_of(ends), ends, run=1))]
 
-    check(hopper, program, [a if "a" in sides else take(a), b, positions, ends], [by_depth(take(a).T, take(b).T, ends)])
+    check(
+        backend, program, [a if "a" in sides else take(a), b, positions, ends], [by_depth(take(a).T, take(b).T, ends)]
+    )
 
 
 @pytest.mark.long
 @on_gpu_backends
-def test_rows_that_are_no_whole_vectors_are_gathered_first(hopper):
+def test_rows_that_are_no_whole_vectors_are_gathered_first(backend):
     ends, (positions, take), a, b = integers(70, 90), picked(90, 30), matrix(30, 36), matrix(16, 36, batch=(2,))
 
     def program(a, b, positions, ends):
@@ -307,4 +309,4 @@ def test_rows_that_are_no_whole_vectors_are_gathered_first(hopper):
         return [matmuls.matmul(rows, transposed(b), groups=groups(GroupedBy.M, matmuls.starts_of(ends), ends, run=1))]
 
     expected = by_spans(take(a), b, integers(0, 70), ends, torch.zeros(90, 16))
-    check(hopper, program, [a, b, positions, ends], [expected], alone=False)
+    check(backend, program, [a, b, positions, ends], [expected], alone=False)

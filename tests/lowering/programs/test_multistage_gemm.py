@@ -63,19 +63,19 @@ def test_the_last_cta_of_a_split_adds_all_parts_and_runs_the_epilogue(check, mon
 
 @with_and_without_fp8
 @pytest.mark.parametrize("dtypes", [(E4M3, E5M2), long((E5M2, E4M3))], ids=str)
-def test_every_fp8_code_keeps_its_value(hopper, arch, dtypes):
+def test_every_fp8_code_keeps_its_value(backend, arch, dtypes):
     """Each row has one code, at its own place along K. Codes that are not finite spoil only their row or column."""
     places = torch.arange(256)[:, None] % 32 == torch.arange(32)
     a, b = ((torch.arange(256, dtype=torch.uint8)[:, None] * places).view(dtype) for dtype in dtypes)
-    inputs = hopper.move_all([a, b])
-    work = graphs.executor(lambda a, b: [matmul(a, transposed(b))], inputs, hopper.name)
+    inputs = backend.move_all([a, b])
+    work = graphs.executor(lambda a, b: [matmul(a, transposed(b))], inputs, backend.name)
     assert ("warp_mma<true>" in work.explain(inputs).kernels[0].source) is target_gpu().has_fp8
     expected = (a.double()[:, None] * b.double()).sum(2).float()
     torch.testing.assert_close(work.run(inputs)[0].cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("arch", ["sm_89", long("sm_80")], indirect=True)
-def test_block_scales_over_spans_of_rows(hopper, monkeypatch, arch):
+def test_block_scales_over_spans_of_rows(backend, monkeypatch, arch):
     force(monkeypatch, dataclasses.replace(SMALL, mma_tiles=2))
     a, b = operand(150, 272), operand(3, 40, 272)
     a_scale, b_scale = scales(a, 1, 128), scales(b, 128, 128)
@@ -87,18 +87,18 @@ def test_block_scales_over_spans_of_rows(hopper, monkeypatch, arch):
     def program(*x):
         return [narrow(scaled(*x[:4], groups=graphs.groups(GroupedBy.M, *x[4:])))]
 
-    graphs.check(hopper, program, [a, b, a_scale, b_scale, starts, ends], [expected])
+    graphs.check(backend, program, [a, b, a_scale, b_scale, starts, ends], [expected])
 
 
 @on_ampere
-def test_tf32_operands_are_rounded_and_not_cut_off(hopper, tf32, arch):
-    inputs = hopper.move_all([torch.full((8, 8), 1 + 3 * 2**-12), torch.eye(8).mT])
-    assert define(MATMUL.program, inputs, hopper.name).execute(inputs)[0].unique().tolist() == [1 + 2**-10]
+def test_tf32_operands_are_rounded_and_not_cut_off(backend, tf32, arch):
+    inputs = backend.move_all([torch.full((8, 8), 1 + 3 * 2**-12), torch.eye(8).mT])
+    assert define(MATMUL.program, inputs, backend.name).execute(inputs)[0].unique().tolist() == [1 + 2**-10]
 
 
 @on_ampere
 @pytest.mark.parametrize("name", ["int8_mm", long("int4")])
-def test_integer_operands(hopper, arch, name):
+def test_integer_operands(backend, arch, name):
     if name == "int4":
         function, inputs = linear(name), [matrix(20, 288), *FORMATS[name].tensors(75, 288)]
         expected = function(inputs[0].double(), *inputs[1:])
@@ -106,6 +106,6 @@ def test_integer_operands(hopper, arch, name):
         a, b = (torch.randint(-128, 128, (rows, 144), dtype=torch.int8) for rows in (70, 24))
         function, inputs, expected = torch._int_mm, [a, b.T], a.int() @ b.int().T
     torch.compiler.reset()
-    options, inputs = {"backend": hopper.name, "matmul": "fusion"}, hopper.move_all(inputs)
+    options, inputs = {"backend": backend.name, "matmul": "fusion"}, backend.move_all(inputs)
     assert [each.scheduler for each in fusion.explain(function, *inputs, **options).kernels] == ["matmul"]
     close(torch.compile(function, backend="fusion", options=options, dynamic=False)(*inputs), expected)

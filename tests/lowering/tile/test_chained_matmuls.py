@@ -33,12 +33,12 @@ def run(backend, kernel, tensors, arch):
 
 @pytest.mark.parametrize(("head_dim", "dtype"), [(64, torch.bfloat16), (128, torch.float16)])
 @pytest.mark.parametrize(("atoms", "arch"), [(HOPPER, "sm_90a"), (AMPERE, "sm_80")], ids=["hopper", "ampere"])
-def test_two_matmuls_with_a_softmax_between_them(hopper, head_dim, dtype, atoms, arch):
+def test_two_matmuls_with_a_softmax_between_them(backend, head_dim, dtype, atoms, arch):
     heads, queries, keys = 3, 200, 300
     q, k, v = (torch.randn(heads, rows, head_dim).to(dtype) for rows in (queries, keys, keys))
     q /= 4
     expected = (q.double() @ k.double().mT).softmax(-1) @ v.double()
-    tensors = dict(zip(("q", "k", "v", "out"), hopper.move_all([q, k, v, torch.full_like(q, torch.nan)])))
-    run(hopper, attention(heads, queries, keys, head_dim, DataType.from_torch(dtype), 2, atoms), tensors, arch)
+    tensors = dict(zip(("q", "k", "v", "out"), backend.move_all([q, k, v, torch.full_like(q, torch.nan)])))
+    run(backend, attention(heads, queries, keys, head_dim, DataType.from_torch(dtype), 2, atoms), tensors, arch)
     # The weights and the result are each rounded once.
     torch.testing.assert_close(tensors["out"].cpu().double(), expected, rtol=0, atol=3 * torch.finfo(dtype).eps)

@@ -6,9 +6,9 @@ from support import long
 
 
 @pytest.fixture(params=["quick", long("emulated")])
-def gpu(request, hopper):
+def gpu(request, backend):
     """A back end that gets attention nodes. A GPU runs their kernels. The emulator does so only in a long run."""
-    if request.param == "emulated" and hopper.name != "emulator":
+    if request.param == "emulated" and backend.name != "emulator":
         pytest.skip("the quick case runs the kernels")
-    with evaluated_regions() if (hopper.name, request.param) == ("emulator", "quick") else contextlib.nullcontext():
-        yield hopper
+    with evaluated_regions() if (backend.name, request.param) == ("emulator", "quick") else contextlib.nullcontext():
+        yield backend

@@ -71,8 +71,8 @@ def check_training(gpu, name, implementation):
 @on_gpu_kernels
 @pytest.mark.long
 @pytest.mark.parametrize("name", TRANSFORMERS)
-def test_explain_shows_attention_kernels_and_no_fallback_for_it(hopper, name):
-    model, batch = prepared(hopper, *TRANSFORMERS[name](layers=1))
+def test_explain_shows_attention_kernels_and_no_fallback_for_it(backend, name):
+    model, batch = prepared(backend, *TRANSFORMERS[name](layers=1))
     report = fusion.explain(model, backend="cuda", **batch)
     assert sum("attention" in kernel.scheduler for kernel in report.kernels) >= 2
     assert not any("attention" in each.op or "the attention that" in each.reason for each in report.fallbacks)

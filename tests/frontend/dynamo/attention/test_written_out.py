@@ -135,8 +135,8 @@ def test_a_write_between_the_matmuls_is_not_seen(gpu):
     Traced(gpu, writes_a_key).check(*(x.detach() for x in qkv()), layers=0)
 
 
-def test_explain_says_why_the_matmuls_stay(hopper):
-    report = fusion.explain(returns_weights, *moved((x.detach() for x in qkv()), hopper.device), backend="cuda")
+def test_explain_says_why_the_matmuls_stay(backend):
+    report = fusion.explain(returns_weights, *moved((x.detach() for x in qkv()), backend.device), backend="cuda")
     assert "its weights are used for more than" in report.fallbacks[0].reason
 
 

@@ -365,7 +365,7 @@ def test_a_loaded_graph_draws_the_same_numbers():
 
 @on_gpu_kernels
 @pytest.mark.long
-def test_loaded_attention_keeps_its_score_function(hopper):
+def test_loaded_attention_keeps_its_score_function(backend):
     def attention(cap):
         def attend(q, k, v):
             scores = (q @ k.transpose(-1, -2) / cap).tanh() * cap
@@ -373,10 +373,10 @@ def test_loaded_attention_keeps_its_score_function(hopper):
 
         return attend
 
-    given = [hopper.move(heads().detach()).requires_grad_() for _ in range(3)]
+    given = [backend.move(heads().detach()).requires_grad_() for _ in range(3)]
     results = {}
     for cap, traced in ((2.0, 1), (5.0, 1), (2.0, 0)):
-        start = Start(attention(cap), hopper.name, matmul="fusion")
+        start = Start(attention(cap), backend.name, matmul="fusion")
         result = start.compiled(*given)
         found = result, torch.autograd.grad(result.sum(), given[2])
         assert (start.traced, bool(start.planned)) == (traced, bool(traced))
