@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from fusion.ir.attention import SUMMARY_TILE
 from fusion.ir.scalar import find
 from fusion.scheduler.access import ceil_div, next_power_of_two
 from fusion.scheduler.attention.config import MMA_M, BackwardConfig, ForwardConfig, TileOrder
@@ -107,10 +106,9 @@ def other_head_splits(f: AttentionFormulas, config: BackwardConfig) -> Iterator[
         yield from (replace(config, head_splits=n) for n in splits if n and f.group.value % n == 0)
 
 
-def key_tiles(f: AttentionFormulas) -> list[int]:
+def needs_aligned_keys(f: AttentionFormulas) -> bool:
     """A tile must lie within one tile of the summary, and be whole pages and whole panels of a bias, or lie in one."""
-    is_aligned = f.summary is not None or find("checked", [f.k, f.v]) or score_inputs(f).staged
-    return [keys for keys in (128, 96, 80, 64, 32, 16) if not is_aligned or SUMMARY_TILE % keys == 0]
+    return f.summary is not None or bool(find("checked", [f.k, f.v])) or score_inputs(f).staged is not None
 
 
 def order_by_hardware(f: AttentionFormulas, matrices: int, sizes: Sizes) -> TileOrder:

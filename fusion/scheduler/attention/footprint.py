@@ -19,6 +19,8 @@ from fusion.scheduler.device import Device
 TILE_REGISTERS = {1: 200, 2: 208, 3: 128}
 """For each number of consumer warpgroups on an SM, the registers that a thread can spare for tiles."""
 TILE_REGISTERS_OF_TWO_CTAS = 128
+WIDEST_GRADIENTS = 256
+"""The most columns of dK and dV together that a warp of 16 keys has registers for."""
 ITEMSIZE = 2
 BARRIER_BYTES = 256
 RESERVED_BYTES = 1024

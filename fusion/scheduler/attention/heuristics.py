@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
+from fusion.ir.attention import SUMMARY_TILE
 from fusion.ir.scalar import find
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.attention.config import (
@@ -34,14 +35,14 @@ from fusion.scheduler.attention.division import (
     holds_keys,
     is_uneven,
     key_splits,
-    key_tiles,
     may_add_dq,
+    needs_aligned_keys,
     order_by_hardware,
     other_head_splits,
     other_key_splits,
     query_rows,
 )
-from fusion.scheduler.attention.footprint import fits, head_dims
+from fusion.scheduler.attention.footprint import WIDEST_GRADIENTS, fits, head_dims
 from fusion.scheduler.attention.formulas import AttentionFormulas
 from fusion.scheduler.attention.inputs import score_inputs
 from fusion.scheduler.device import Device
@@ -50,8 +51,7 @@ THREE_WARPGROUPS = 1.12
 """The speed of three warpgroups over that of two, with heads of up to 64."""
 UNKNOWN_BALANCE = 1.1
 """The most loaded of the persistent CTAs over the mean, where a summary decides the cost of each tile."""
-WIDEST_GRADIENTS = 256
-"""The most columns of dK and dV together that one warpgroup has registers for."""
+
 Config = TypeVar("Config", bound=AttentionConfig)
 
 
@@ -88,7 +88,7 @@ def _forward_neighbours(
         shapes = _forward_tiles(f, 2 if config.warpgroups == 3 else 3, sizes)
         tiles = _first_that_fits(f, (replace(each, packs_heads=config.packs_heads) for each in shapes), device)
         yield replace(tiles, splits=config.splits, order=config.order)
-    yield from (replace(config, tile_keys=n) for n in key_tiles(f) if MMA_M <= n < config.tile_keys and n % 32 == 0)
+    yield from (replace(config, tile_keys=n) for n in _key_tiles(f) if MMA_M <= n < config.tile_keys and n % 32 == 0)
     if config.warpgroups > 1:
         yield replace(config, skips_rescaling=not config.skips_rescaling)
 
@@ -149,7 +149,7 @@ def _forward_tiles(f: AttentionFormulas, warpgroups: int, sizes: Sizes) -> Itera
             yield ForwardConfig(
                 tile_queries=queries, tile_keys=keys, stages=stages, ctas_per_sm=2, stages_results=False
             )
-    for keys in key_tiles(f):
+    for keys in _key_tiles(f):
         config = ForwardConfig(tile_queries=queries, tile_keys=keys, skips_rescaling=is_long and head_dims(f)[1] > 128)
         yield config
         if is_long or keys <= MMA_M:
@@ -178,7 +178,9 @@ def _backward(f: AttentionFormulas, sizes: Sizes, device: Device) -> BackwardCon
 
 def _query_gradient(f: AttentionFormulas, sizes: Sizes, device: Device) -> QueryGradientConfig:
     queries = MMA_M * min(ceil_div(sizes.queries, MMA_M), 2)
-    config = _first_that_fits(f, (QueryGradientConfig(tile_queries=queries, tile_keys=n) for n in key_tiles(f)), device)
+    config = _first_that_fits(
+        f, (QueryGradientConfig(tile_queries=queries, tile_keys=n) for n in _key_tiles(f)), device
+    )
     tiles, visits = ceil_div(sizes.queries, queries), sizes.keys / config.tile_keys
     return replace(config, order=_order(f, sizes.batch * sizes.heads, tiles, visits, sizes, device))
 
@@ -193,6 +195,10 @@ def _first_that_fits(f: AttentionFormulas, configs: Iterable[Config], device: De
             yield from (replace(x, score_stages=n) for n, x in itertools.product(stages, alike))
 
     return next(each for each in choices() if fits(f, each, device))
+
+
+def _key_tiles(f: AttentionFormulas) -> list[int]:
+    return [keys for keys in (128, 96, 80, 64, 32, 16) if not needs_aligned_keys(f) or SUMMARY_TILE % keys == 0]
 
 
 def _order(f: AttentionFormulas, matrices: int, tiles: int, visits: float, sizes: Sizes, device: Device) -> TileOrder:

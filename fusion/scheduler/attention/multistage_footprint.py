@@ -7,6 +7,7 @@ from fusion.scheduler.access import round_up
 from fusion.scheduler.attention.config import (
     COLUMN_STAGES,
     MMA_K,
+    MMA_M,
     AttentionConfig,
     BackwardConfig,
     ForwardConfig,
@@ -19,7 +20,9 @@ from fusion.scheduler.device import REGISTERS_PER_SM, WARP, Device
 
 MOST_REGISTERS = 256
 OTHER_REGISTERS = 64
-"""The registers of a thread for addresses, the operands of `mma.sync`, and the softmax's statistics."""
+"""The registers of a thread for addresses and for the operands of `mma.sync`."""
+SOFTMAX_REGISTERS = 16
+"""The further registers for the statistics of the online softmax."""
 MODIFIER_REGISTERS = 32
 """The further registers for a score function, a mask that is no band, or dropout."""
 
@@ -28,7 +31,10 @@ def fits(f: AttentionFormulas, config: AttentionConfig, device: Device) -> bool:
     inputs = score_inputs(f, is_transposed=isinstance(config, BackwardConfig))
     is_plain = f.score is SCORE and f.mask is TRUE and f.keep is TRUE
     registers = min(REGISTERS_PER_SM // (WARP * config.warps * config.ctas_per_sm), MOST_REGISTERS)
-    registers -= OTHER_REGISTERS + MODIFIER_REGISTERS * (not is_plain)
+    # With few queries and shared keys, each weight goes to shared memory at once, which leaves room for modifiers.
+    has_room = isinstance(config, BackwardConfig) and config.shares_keys and config.tile_queries <= MMA_M
+    registers -= OTHER_REGISTERS + SOFTMAX_REGISTERS * isinstance(config, ForwardConfig)
+    registers -= MODIFIER_REGISTERS * (not is_plain and not has_room)
     return _registers(f, config, inputs) <= registers and fits_shared_memory(f, config, device)
 
 

@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from fusion.ir.attention import SUMMARY_TILE
 from fusion.scheduler.access import ceil_div
 from fusion.scheduler.atoms import Atoms
 from fusion.scheduler.attention.config import (
@@ -30,12 +31,13 @@ from fusion.scheduler.attention.division import (
     holds_keys,
     key_splits,
     may_add_dq,
+    needs_aligned_keys,
     order_by_hardware,
     other_head_splits,
     other_key_splits,
     query_rows,
 )
-from fusion.scheduler.attention.footprint import ITEMSIZE, head_dims
+from fusion.scheduler.attention.footprint import ITEMSIZE, WIDEST_GRADIENTS, head_dims
 from fusion.scheduler.attention.formulas import AttentionFormulas
 from fusion.scheduler.attention.inputs import score_inputs
 from fusion.scheduler.attention.multistage_footprint import fits, fits_shared_memory
@@ -44,6 +46,7 @@ from fusion.scheduler.device import Device
 HOLDING_QUERIES = (
     # Queries, keys, MMA tiles of each warp, and CTAs on an SM.
     (128, 64, 2, 2),
+    (128, 48, 2, 2),
     (128, 32, 2, 2),
     (64, 128, 1, 2),
     (64, 64, 1, 2),
@@ -56,15 +59,16 @@ HOLDING_QUERIES = (
     (32, 16, 1, 1),
 )
 HOLDING_KEYS = (
-    # Queries, keys, MMA tiles of each warp, and warps for each key.
-    (128, 128, 2, 2),
-    (64, 128, 2, 2),
-    (64, 128, 1, 1),
-    (32, 128, 1, 1),
-    (64, 64, 2, 4),
-    (64, 64, 1, 2),
-    (32, 64, 1, 2),
-    (32, 32, 1, 2),
+    # Queries, keys, MMA tiles of each warp, warps for each key, and CTAs on an SM.
+    (128, 128, 2, 2, 1),
+    (64, 128, 2, 2, 1),
+    (32, 128, 2, 1, 2),
+    (64, 128, 1, 1, 1),
+    (32, 128, 1, 1, 1),
+    (64, 64, 2, 4, 1),
+    (64, 64, 1, 2, 1),
+    (32, 64, 1, 2, 1),
+    (32, 32, 1, 2, 1),
 )
 COLUMN_ROOM = 8 << 10
 """The shared memory that a batch-invariant kernel leaves for values by column, whether it has any or not."""
@@ -95,7 +99,7 @@ def neighbours(
         others += other_head_splits(f, config)
     yield from (each for each in others if fits(f, each, device))
     fitting = (each for each in _listed(f, sizes, device, config.atoms) if fits(f, each, device))
-    shapes = itertools.groupby(fitting, lambda x: (x.tile_queries, x.tile_keys, x.mma_tiles))
+    shapes = itertools.groupby(fitting, _shape)
     yield from (_divided(f, next(alike), sizes, device) for _, alike in itertools.islice(shapes, 1, 1 + OTHER_SHAPES))
 
 
@@ -106,24 +110,31 @@ def _listed(f: AttentionFormulas, sizes: Sizes, device: Device, atoms: Atoms) ->
     else:
         shapes = _backward(f, sizes) if holds_keys(f) else _query_gradient(f, sizes, device)
     staged = score_inputs(f, is_transposed=holds_keys(f)).staged
-    for each in shapes:
-        if staged is not None and staged.dtype.itemsize == ITEMSIZE and each.can_stage_scores:
-            yield replace(each, atoms=atoms, score_stages=each.stages)
-        yield replace(each, atoms=atoms)
+    may_stage = staged is not None and staged.dtype.itemsize == ITEMSIZE
+    for _, group in itertools.groupby(shapes, _shape):  # Room for a bias is worth more than a second stage.
+        alike = [replace(each, atoms=atoms) for each in group]
+        yield from (replace(each, score_stages=each.stages) for each in alike if may_stage and each.can_stage_scores)
+        yield from alike
+
+
+def _shape(config: AttentionConfig) -> tuple[int, ...]:
+    return config.tile_queries, config.tile_keys, config.mma_tiles, config.ctas_per_sm
 
 
 def _forward(f: AttentionFormulas, sizes: Sizes, device: Device) -> Iterator[ForwardConfig]:
-    """Few queries are bound by memory, so they take a second stage in place of a wide tile of keys."""
+    """A wide tile of keys pays only with few queries, where it keeps more bytes in flight."""
     packs, matrices, rows = query_rows(f, sizes)
     for queries, keys, mma_tiles, ctas in _holding_queries(matrices, rows, device):
-        config = ForwardConfig(
-            tile_queries=queries, tile_keys=keys, mma_tiles=mma_tiles, ctas_per_sm=ctas, packs_heads=packs
-        )
+        is_wide, is_aligned = keys > MMA_M, SUMMARY_TILE % keys == 0
+        if (is_wide and rows > MMA_M) or (needs_aligned_keys(f) and not is_aligned):
+            continue
         if not f.batch_invariant or keys == _invariant_keys(f, device):
-            # The branch also keeps the exponentials apart from the MMAs, for which together there are no registers.
-            config = replace(config, skips_rescaling=mma_tiles > 1)
-            is_wide = keys > MMA_M
-            yield from (replace(config, stages=n) for n in ((1,) if rows > MMA_M else (2,) if is_wide else (2, 1)))
+            config = ForwardConfig(
+                tile_queries=queries, tile_keys=keys, mma_tiles=mma_tiles, ctas_per_sm=ctas, packs_heads=packs
+            )
+            has_short_visits = max(head_dims(f)) <= MMA_M  # One visit is then too short to hide a copy.
+            stages = (2,) if is_wide else (2, 1) if rows <= MMA_M or has_short_visits else (1,)
+            yield from (replace(config, stages=each) for each in stages)
 
 
 def _invariant_keys(f: AttentionFormulas, device: Device) -> int:
@@ -135,7 +146,10 @@ def _invariant_keys(f: AttentionFormulas, device: Device) -> int:
 
 def _query_gradient(f: AttentionFormulas, sizes: Sizes, device: Device) -> Iterator[QueryGradientConfig]:
     for queries, keys, mma_tiles, ctas in _holding_queries(sizes.batch * sizes.heads, sizes.queries, device):
-        yield QueryGradientConfig(tile_queries=queries, tile_keys=keys, stages=1, mma_tiles=mma_tiles, ctas_per_sm=ctas)
+        if SUMMARY_TILE % keys == 0:
+            yield QueryGradientConfig(
+                tile_queries=queries, tile_keys=keys, stages=1, mma_tiles=mma_tiles, ctas_per_sm=ctas
+            )
 
 
 def _holding_queries(matrices: int, rows: int, device: Device) -> Iterator[tuple[int, int, int, int]]:
@@ -146,11 +160,12 @@ def _holding_queries(matrices: int, rows: int, device: Device) -> Iterator[tuple
 
 def _backward(f: AttentionFormulas, sizes: Sizes) -> Iterator[BackwardConfig]:
     adds_dq = may_add_dq(f) and not has_short_rows(f, sizes)
-    for queries, keys, mma_tiles, parts in HOLDING_KEYS:
+    for queries, keys, mma_tiles, parts, ctas in HOLDING_KEYS:
         config = BackwardConfig(tile_queries=queries, tile_keys=keys, mma_tiles=mma_tiles, parts=parts, adds_dq=adds_dq)
         divides_heads = all(padded(dim) % (parts * MMA_K) == 0 for dim in head_dims(f))
-        if divides_heads and queries <= max(sizes.queries * 2 - 1, MMA_M):
-            yield from (replace(config, stages=stages) for stages in (2, 1))
+        holds_gradients = mma_tiles * sum(map(padded, head_dims(f))) <= parts * WIDEST_GRADIENTS
+        if divides_heads and holds_gradients and queries <= max(sizes.queries * 2 - 1, MMA_M):
+            yield from (replace(config, stages=stages, ctas_per_sm=ctas) for stages in (2, 1))
 
 
 def _divided(f: AttentionFormulas, config: AttentionConfig, sizes: Sizes, device: Device) -> AttentionConfig:

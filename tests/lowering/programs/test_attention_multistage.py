@@ -23,11 +23,11 @@ DECODING = Case(batch=2, heads=8, key_heads=2, queries=1, keys=700, dim=128)
         (
             "sm_80",
             replace(TRAINING, heads=2, keys=261, dim=128, mask="lengths"),
-            ["128 queries x 64 keys, 4 warps", "2 stages, 2 warps for each key, dQ by atomics"],
+            ["128 queries x 48 keys, 4 warps", "2 stages, 2 warps for each key, dQ by atomics"],
         ),
         ("sm_86", replace(TRAINING, queries=70, keys=70, dim=256, mask="causal"), ["32 queries x 32 keys", "no dQ"]),
         long("sm_89", replace(TRAINING, keys=300, dim=104, score="alibi", dropout=0.2), ["1 stage, dQ by atomics"]),
-        long("sm_120", replace(TRAINING, heads=2, score="bias", mask="added", dtype=torch.bfloat16), ["mma.sync"]),
+        long("sm_80", replace(TRAINING, heads=2, keys=264, score="bias"), ["bias or mask by cp.async"]),
         long("sm_80", replace(TRAINING, dim=192, value_dim=40, mask="documents", deterministic=True), ["no dQ"]),
         long("sm_80", replace(DECODING, queries=30, dim=40, mask="tensor", score="cap", sms=2), ["heads packed"]),
     ],
@@ -77,6 +77,8 @@ def test_each_shape_of_the_backward_pass(backend, arch, shape, mask, monkeypatch
 )
 def test_kernels_fit_without_spills(backend, arch, dim, mask):
     """A kernel that took too much shared memory would not be planned."""
+    if backend.name == "cuda":
+        pytest.skip("it only compiles, and for generations that the installed GPU may be too old to imitate")
     case = Case(backward=True, queries=1000, keys=1000, dim=dim, mask=mask, sms=2)
     inputs = case.inputs()
     kernels = [x for x in case.compiled(backend, inputs).kernels(*inputs) if x.scheduler == "attention"]

@@ -133,9 +133,9 @@ class ScoreTile:
                 limits[slope.value].append(_rewriter(start, known)(x.args[0]))
             else:
                 tests.append(_rewriter(position, known)(x))
-        for slope, each in limits.items():
-            sign = -1 if slope >= 0 else 1  # It leaves the limit alone on its side of the comparison.
-            tests.append(negative(slope * in_row + sign * intrinsic("opaque", sign * functools.reduce(maximum, each))))
+        for step, each in limits.items():
+            sign = -1 if step >= 0 else 1  # It leaves the limit alone on its side of the comparison.
+            tests.append(negative(step * in_row + sign * intrinsic("opaque", sign * functools.reduce(maximum, each))))
         return functools.reduce(functools.partial(apply, "bitwise_and"), tests) if tests else TRUE
 
     def _position(
