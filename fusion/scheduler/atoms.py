@@ -90,6 +90,11 @@ class MmaAtom:
     def k(self, dtype: DataType) -> int:
         return self.k_bytes // dtype.itemsize
 
+    def operand_type(self, dtype: DataType) -> DataType:
+        """The type in which it takes an operand that has `dtype` in memory."""
+        is_fp8 = dtype in (DataType.Float8_e4m3fn, DataType.Float8_e5m2)
+        return DataType.Half if is_fp8 and not self.reads_fp8 else dtype
+
     def a_layout(self, dtype: DataType) -> FragmentLayout:
         """The layout of A in registers. A lane's adjacent columns fill one register, so 16-bit A has D's layout."""
         return FragmentLayout(columns_per_lane=4 // dtype.itemsize)

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from support import target_gpu
 
 import fusion
 import fusion.gemm as deep_gemm
@@ -11,7 +12,11 @@ pytestmark = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=T
 
 def test_limits_read_back(place):
     assert fusion.gemm is deep_gemm and deep_gemm.init("anywhere", "anywhere") is None
-    sms = torch.cuda.get_device_properties(0).multi_processor_count if torch.cuda.is_available() else 132
+    sms = (
+        torch.cuda.get_device_properties(0).multi_processor_count
+        if torch.cuda.is_available()
+        else target_gpu().sm_count
+    )
     for setter, getter, most in (
         (deep_gemm.set_num_sms, deep_gemm.get_num_sms, sms),
         (deep_gemm.set_tc_util, deep_gemm.get_tc_util, 100),

@@ -104,13 +104,14 @@ class Cta(Builder):
 
     def a_fragment(self, name: str, accumulator: Fragment, dtype: DataType) -> Fragment:
         """Registers for one k-block of the A that is multiplied into the MMA tiles of `accumulator`."""
-        layout, k = self.atoms.mma_rs.a_layout(dtype), self.atoms.mma_rs.k(dtype)
+        k, dtype = self.atoms.mma_rs.k(dtype), self.atoms.mma_rs.operand_type(dtype)
+        layout = self.atoms.mma_rs.a_layout(dtype)
         tiles, each, first = accumulator.mma_tiles, layout.registers(k), Element(accumulator.first.m)
         return Fragment(self.declare(name, dtype, tiles * each), accumulator.mma, layout, tiles, k, each, first=first)
 
     def b_fragment(self, name: str, rows: int, dtype: DataType) -> BFragment:
         """Registers for one k-block of B. `ldmatrix` fills them 16 rows at a time."""
-        k = self.atoms.mma_rs.k(dtype)
+        k, dtype = self.atoms.mma_rs.k(dtype), self.atoms.mma_rs.operand_type(dtype)
         return BFragment(self.declare(name, dtype, round_up(rows, ACCUMULATOR.rows) * k // WARP), rows, k)
 
     def row_fragment(
@@ -162,6 +163,7 @@ class Cta(Builder):
             return
         if a.columns != b.columns:
             raise TileError(f"{atom.function} cannot multiply ({a}) by ({b})")
+        k = b.columns if isinstance(b, BFragment) else k
         for k_block in self.unrolled("k_block", ceil_div(b.columns, k)):
             if isinstance(a, Fragment):
                 left = a.columns_from(k_block * k, k)
@@ -174,7 +176,8 @@ class Cta(Builder):
                 right = self.b_fragment("b_block", b.rows, b.dtype)
                 self.load_operand(right, b.window(column=k_block * k, columns=k))
             n = self.fresh_index("n", b.rows // accumulator.layout.block_columns)
-            self.emit(Mma(self.atoms.mma_rs, accumulator, left, right, accumulates_at(accumulate, k_block), ZERO, m, n))
+            half, adds = self.fresh_index("half", k // atom.k(right.dtype)), accumulates_at(accumulate, k_block)
+            self.emit(Mma(self.atoms.mma_rs, accumulator, left, right, adds, half, m, n))
 
     def load_operand(self, target: Fragment | BFragment, source: SharedTile) -> None:
         """Loads one k-block of an operand, for a program that does so ahead of its `mma`."""

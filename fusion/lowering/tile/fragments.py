@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import ZERO, Scalar
-from fusion.scheduler.atoms import FragmentLayout, MmaAtom
+from fusion.scheduler.atoms import ACCUMULATOR, FragmentLayout, MmaAtom
 from fusion.scheduler.device import WARP
 from fusion.scheduler.schedule.buffers import Buffer, load
 
@@ -129,7 +129,8 @@ class RowFragment(Fragment):
 class BFragment:
     """One k-block of B in registers, for an MMA that cannot read shared memory. Each warp holds all of it.
 
-    As in a shared tile, its rows lie along N. A lane has two words for each 8 rows.
+    As in a shared tile, its rows lie along N. A lane has two words for each 8 rows, or four if they were widened
+    from FP8, which makes two k-blocks of them.
     """
 
     buffer: Buffer
@@ -140,6 +141,6 @@ class BFragment:
     def dtype(self) -> DataType:
         return self.buffer.dtype
 
-    def register(self, row: Scalar) -> Scalar:
-        """The first of the lane's elements of the 8 rows from `row`."""
-        return row * self.columns // WARP
+    def register(self, row: Scalar, column: Scalar = ZERO) -> Scalar:
+        """The first of the lane's elements of the 8 rows from `row`, in the k-block from `column`."""
+        return (row * self.columns + column * ACCUMULATOR.block_columns) // WARP

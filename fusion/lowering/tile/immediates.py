@@ -16,13 +16,14 @@ from fusion.scheduler.schedule.buffers import LOCAL, SHARED, Buffer, load
 from fusion.scheduler.schedule.intrinsics import intrinsic
 from fusion.scheduler.schedule.nest import ParallelType
 
-ADDRESSING = ("load_operand", "cp_async_vector", "cp_async_prefix", "atomic_add")
+OPERAND_LOADS = ("load_operand", "load_widened")
+ADDRESSING = (*OPERAND_LOADS, "cp_async_vector", "cp_async_prefix", "atomic_add")
 """The functions whose offset after each buffer in memory becomes the address of one instruction."""
 
 
 def split_immediates(kernel: Kernel) -> Kernel:
     """It changes only kernels that load their MMAs' operands themselves. TMA and `wgmma` need few addresses."""
-    if not any(isinstance(x, Effect) and x.function.startswith("load_operand") for x in statements(kernel.body)):
+    if not any(isinstance(x, Effect) and x.function.startswith(OPERAND_LOADS) for x in statements(kernel.body)):
         return kernel
     return replace(kernel, body=_visit(kernel.body, frozenset()))
 

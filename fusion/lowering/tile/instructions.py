@@ -59,7 +59,7 @@ def _instructions(statement: Statement) -> Block:
         case LoadOperand():
             return loops([statement.part], (_load_operand(statement),))
         case Mma(b=BFragment()):
-            return loops([statement.n, statement.m], (_warp_mma(statement),))
+            return loops([statement.k_block, statement.n, statement.m], (_warp_mma(statement),))
         case Mma():
             return loops([statement.k_block, statement.m], (_mma(statement),))
         case Map():
@@ -121,17 +121,21 @@ def _load_operand(statement: LoadOperand) -> Effect:
         source.vector_at(row, column + lane % 8) if source.swizzle_rows else source.vector_at(row + lane % 8, column)
     )
     function = "load_operand<true>" if source.swizzle_rows else "load_operand<false>"
+    if source.dtype is not target.dtype:
+        function = "load_widened<true>" if isinstance(target, Fragment) else "load_widened<false>"
     return Effect(function, (target.buffer, at, source.buffer, offset))
 
 
 def _warp_mma(mma: Mma) -> Effect:
-    """The instruction for one block of columns of one MMA tile."""
+    """The instruction for one k-block and one block of columns of one MMA tile."""
     accumulator, a, b = mma.accumulator, mma.a, mma.b
     assert isinstance(a, Fragment) and isinstance(b, BFragment)
     block = Element(accumulator.first.m + mma.m, accumulator.first.n + mma.n)
-    a_at, b_at = a.register(Element(block.m, a.first.n)), b.register(mma.n * accumulator.layout.block_columns)
-    arguments = accumulator.buffer, accumulator.register(block), a.buffer, a_at, b.buffer, b_at, mma.accumulate
-    return Effect(f"{mma.atom.function}<{str(mma.atom.reads_fp8).lower()}>", arguments)
+    k, accumulate = mma.k_block * mma.atom.k(b.dtype), accumulates_at(mma.accumulate, mma.k_block)
+    a_at = a.register(Element(block.m, a.first.n + k // a.layout.block_columns))
+    b_at = b.register(mma.n * accumulator.layout.block_columns, k)
+    arguments = accumulator.buffer, accumulator.register(block), a.buffer, a_at, b.buffer, b_at, accumulate
+    return Effect(mma.atom.function, arguments)
 
 
 def _mma(mma: Mma) -> Effect:

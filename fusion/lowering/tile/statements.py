@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from fusion.ir.arithmetic import apply
+from fusion.ir.dtypes import DataType
 from fusion.ir.index import less
 from fusion.ir.matmuls import accumulator_type
 from fusion.ir.scalar import FALSE, TRUE, ZERO, Scalar
@@ -14,6 +15,7 @@ from fusion.lowering.tile.fragments import BFragment, Element, Fragment, RowFrag
 from fusion.lowering.tile.multicast import ALONE, Multicast
 from fusion.lowering.tile.shared_tiles import SharedTile
 from fusion.scheduler.atoms import CopyAtom, MmaAtom
+from fusion.scheduler.gemm.dequantization import FLOAT8S
 from fusion.scheduler.schedule.buffers import Buffer, buffers_in
 from fusion.scheduler.schedule.computes import Combiner
 from fusion.scheduler.schedule.nest import ParallelType
@@ -102,7 +104,8 @@ class LoadOperand(TileStatement):
 
     def __post_init__(self) -> None:
         source, target = self.source, self.target
-        if (source.dtype, source.columns) != (target.dtype, target.columns):
+        is_widened = source.dtype in FLOAT8S and target.dtype is DataType.Half
+        if source.columns != target.columns or not (source.dtype is target.dtype or is_widened):
             raise TileError(f"ldmatrix cannot load ({source}) into {target.buffer}")
         if source.swizzle_rows and source.dtype.itemsize != 2:
             raise TileError(f"ldmatrix cannot transpose ({source}), as its elements do not have 16 bits")

@@ -21,7 +21,7 @@ from fusion.scheduler.device import REGISTERS_PER_SM, WARPGROUP
 from fusion.scheduler.formulas import Blockwise
 from fusion.scheduler.gemm.column_sums import ColumnSums
 from fusion.scheduler.gemm.config import WIDEST_SWIZZLE, GemmConfig
-from fusion.scheduler.gemm.dequantization import FLOAT8S, TILE_K, QuantizedWeight
+from fusion.scheduler.gemm.dequantization import TILE_K, QuantizedWeight
 from fusion.scheduler.gemm.vectors import VECTOR_WORDS, BroadcastVector, VectorTile, tile_of
 from fusion.scheduler.schedule.computes import Accumulate, Compute, Define, Store
 from fusion.scheduler.schedule.nest import Axis
@@ -158,7 +158,7 @@ class GemmProblem:
 
     def widens_fp8(self, config: GemmConfig) -> bool:
         """True if threads convert FP8 operands to FP16, as the tensor cores cannot read them."""
-        return self.dtype in FLOAT8S and not config.atoms.has_fp8_mma
+        return config.atoms.mma_rs.operand_type(self.dtype) is not self.dtype
 
     def is_k_major(self, operand: TmaView) -> bool:
         return operand.inner not in (self.m, self.n)

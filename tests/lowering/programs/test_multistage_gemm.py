@@ -36,8 +36,8 @@ SIDE_BY_SIDE = GemmConfig(64, mma_tiles=2, warpgroups=1, warpgroups_n=2, atoms=A
         ("sm_86", SQUARE_WARPS, False, True),
         ("sm_80", SIDE_BY_SIDE, True, False),
         long("sm_80", SQUARE_WARPS, True, False),
-        long("sm_120", GemmConfig(128, mma_tiles=2, warpgroups=1, atoms=AMPERE), False, False),
-        long("sm_100", GemmConfig(8, swap_ab=True, b_swizzle_width=16, atoms=AMPERE), True, True),
+        long("sm_89", GemmConfig(128, mma_tiles=2, warpgroups=1, atoms=AMPERE), False, False),
+        long("sm_80", GemmConfig(8, swap_ab=True, b_swizzle_width=16, atoms=AMPERE), True, True),
     ],
     ids=str,
     indirect=["arch"],
@@ -69,7 +69,7 @@ def test_every_fp8_code_keeps_its_value(backend, arch, dtypes):
     a, b = ((torch.arange(256, dtype=torch.uint8)[:, None] * places).view(dtype) for dtype in dtypes)
     inputs = backend.move_all([a, b])
     work = graphs.executor(lambda a, b: [matmul(a, transposed(b))], inputs, backend.name)
-    assert ("warp_mma<true>" in work.explain(inputs).kernels[0].source) is target_gpu().has_fp8
+    assert ("load_widened" in work.explain(inputs).kernels[0].source) != target_gpu().has_fp8
     expected = (a.double()[:, None] * b.double()).sum(2).float()
     torch.testing.assert_close(work.run(inputs)[0].cpu(), expected, rtol=0, atol=0, equal_nan=True)
 

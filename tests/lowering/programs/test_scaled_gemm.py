@@ -1,5 +1,7 @@
 """FP8 matmuls with scales, and the reductions that fuse with a matmul."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -148,7 +150,10 @@ def test_what_reductions_and_stores_share_is_cached_if_it_can_replace_the_accumu
     cut = rounded.view(150, 4, 32)
     below = cut - cut.amax(2, keepdim=True)
     expected = [rounded, below.flatten(1), below.sum(2), cut.amin(2), *[product] * stores_product]
-    assert ("Registers<bf16, 64> cached0" in check(backend, program, inputs, expected).source) != stores_product
+    assert (
+        bool(re.search(r"Registers<bf16, \d+> cached0", check(backend, program, inputs, expected).source))
+        != stores_product
+    )
 
 
 @pytest.mark.parametrize(("columns_a_scale", "addends"), [(1, 0), (128, 3)], ids=["scales", "addends"])

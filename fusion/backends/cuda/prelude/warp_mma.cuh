@@ -29,25 +29,29 @@ template <class T> INLINE u32 widen_odd_bytes(u32 word) {
   return multiply_add_pairs<f16>(multiply_add_pairs<f16>(small, TIMES_35008, 0), 0, multiply_add_pairs<f16>(small, TIMES_256, 0));
 }
 
+// Like `load_operand`, for FP8 codes, which become the eight words of two k-blocks of FP16. Even and odd bytes part,
+// which permutes K alike for A and for B. A's k-blocks follow each other, and B's do so for each 8 rows.
+template <bool IS_A, class T, int N, class Offset>
+INLINE void load_widened(Registers<f16, N>& operand, int at, Shared<T> tile, Offset offset) {
+  check_registers(at, 16, N);
+  u32 codes[4];
+  ldmatrix<false>(codes, tile, offset);
+#pragma unroll
+  for (int w = 0; w < 4; ++w) {
+    u32* const even = operand.words + at / 2 + (IS_A ? w / 2 * 4 + w % 2 : 2 * w);
+    even[0] = widen_odd_bytes<T>(codes[w] << 8);
+    even[IS_A ? 2 : 1] = widen_odd_bytes<T>(codes[w]);
+  }
+}
+
 // Adds the product of the fragments from `a_at` and `b_at` to the 16 x 8 block of the accumulator from `at`, or unless
-// `accumulate`, overwrites it. Without FP8_MMA, FP8 takes two FP16 instructions, in which A and B permute K alike.
-template <bool FP8_MMA, class D, int SIZE, class A, int A_SIZE, class B, int B_SIZE>
+// `accumulate`, overwrites it.
+template <class D, int SIZE, class A, int A_SIZE, class B, int B_SIZE>
 INLINE void warp_mma(Registers<D, SIZE>& accumulator, int at, const Registers<A, A_SIZE>& a, int a_at,
                      const Registers<B, B_SIZE>& b, int b_at, bool accumulate) {
   check_registers(at, 4, SIZE), check_registers(a_at, 16 / sizeof(A), A_SIZE), check_registers(b_at, 8 / sizeof(B), B_SIZE);
   u32* const d = accumulator.words + at;
-  const u32 *const left = a.words + a_at * int(sizeof(A)) / 4, *const right = b.words + b_at * int(sizeof(B)) / 4;
 #pragma unroll
   for (int w = 0; w < 4; ++w) d[w] = accumulate ? d[w] : 0;
-  if constexpr (FP8_MMA || !is_one_of<A, e4m3, e5m2>) {
-    mma_m16n8<A, B>(d, left, right);
-  } else {
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const u32 top = left[2 * j], bottom = left[2 * j + 1];
-      const u32 rows[4] = {widen_odd_bytes<A>(top << 8), widen_odd_bytes<A>(bottom << 8), widen_odd_bytes<A>(top), widen_odd_bytes<A>(bottom)};
-      const u32 column[2] = {widen_odd_bytes<B>(right[j] << 8), widen_odd_bytes<B>(right[j])};
-      mma_m16n8<f16, f16>(d, rows, column);
-    }
-  }
+  mma_m16n8<A, B>(d, a.words + a_at * int(sizeof(A)) / 4, b.words + b_at * int(sizeof(B)) / 4);
 }

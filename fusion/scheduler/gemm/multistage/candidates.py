@@ -134,4 +134,4 @@ def _operand_registers(problem: GemmProblem, own: GemmConfig) -> int:
         partial = own.mma_tiles * ACCUMULATOR.registers(own.promotion_n)
         scales = sum(x.registers for x in problem.scale_tiles(own)[1:])
         return (a + own.promotion_n // 4) * k_blocks * widening + partial + scales + OVERLAP_REGISTERS
-    return a * widening + b + ACCUMULATOR.registers(problem.tile_k) // 2 * bool(problem.row_sums)
+    return (a + b) * widening + ACCUMULATOR.registers(problem.tile_k) // 2 * bool(problem.row_sums)
