@@ -162,3 +162,8 @@ def written_arguments(op: Any, arguments: Sequence[Any], options: Mapping[str, A
 def fake_tensor_mode() -> AbstractContextManager[Any]:
     """A context in which factories make fake tensors, which have no memory."""
     return FakeTensorMode()
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Torch's allocator for the CPU raises a plain `RuntimeError`, which only its text tells from others."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

@@ -22,6 +22,7 @@ from fusion.backends.aten import ATEN, evaluate_graph
 from fusion.backends.code import KernelCode
 from fusion.backends.cuda.archs import checked_arch
 from fusion.backends.interface import CodegenBackend, CodegenTarget, LoadedKernel, ReplayBackend
+from fusion.backends.torch_internals import is_out_of_memory
 from fusion.ir.evaluate import Evaluator
 from fusion.ir.extern import sdpfa
 from fusion.ir.graph import Graph
@@ -385,6 +386,6 @@ class Executor:
 
     def _fail(self, call: CheckedCall, error: Exception) -> None:
         # Memory may be there at the next call, which must not find ATen installed for good.
-        if self._on_failure is None or isinstance(error, MemoryError | torch.OutOfMemoryError):
+        if self._on_failure is None or is_out_of_memory(error):
             raise error
         self._on_failure(Failure(error, self._graph, call.arguments, call.device, call.backend.name))

@@ -9,13 +9,18 @@ import torch.distributed as dist
 from tuning import challengers_win, defaults_win, scripted
 
 from fusion import FusionDefinition
+from fusion.runtime.autotuning import verdicts
 
 
 def tuned_sources():
-    """Rank 1 races first. Each rank has a disk cache of its own, as it would on another machine."""
+    """Rank 1 races first. Each rank has a disk cache and a host of its own, as it would on another machine."""
     with FusionDefinition("cpu", autotune=True) as fd:
         fd.add_output(fd.ops.sum(fd.define_tensor([64, 1024], contiguity=True), [1]))
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, FUSION_CACHE_DIR=folder):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, FUSION_CACHE_DIR=folder),
+        mock.patch.object(verdicts, "environment", lambda: f"{8 + dist.get_rank()} cores"),
+    ):
         for rank, samples in ((1, challengers_win), (0, defaults_win)):
             if rank == dist.get_rank():
                 with scripted(samples):

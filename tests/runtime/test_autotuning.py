@@ -11,14 +11,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import SIBLINGS, close, long
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from tuning import challengers_win, defaults_win, determinism, scripted
 
 import fusion
 from fusion import DataType
+from fusion.backends.registry import backend_for
+from fusion.frontend.dynamo.attention import racing as attention_racing
 from fusion.runtime import disk, progress
 from fusion.runtime.autotuning import autotuner, contests, racing, scratch, verdicts
 from fusion.runtime.autotuning.contests import DEFAULT
 from fusion.runtime.autotuning.verdicts import LIBRARY
+from fusion.scheduler.attention.choice import AttentionCall
 
 BF16 = torch.bfloat16
 on_real_devices = pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
@@ -115,6 +119,50 @@ def test_a_class_of_sizes_races_once(backend):
         run_and_check(fd := define(backend), inputs_for(backend, 62))
         with no_races():
             run_and_check(fd, inputs_for(backend, 58))
+
+
+def test_static_sizes_race_once_for_each_octave_though_they_share_a_source():
+    races, defaults = [], set()
+    with scripted(defaults_win) as ran:
+        for rows in (128, 100, 2048):
+            with fusion.FusionDefinition("cpu", autotune=True) as fd:
+                fd.add_output(fd.ops.sum(fd.define_tensor([rows, 1024], contiguity=True), [1]))
+            defaults.update(sources(fd, [torch.randn(rows, 1024)]))
+            races.append(ran.count(DEFAULT))
+    assert races == [1, 1, 2] and len(defaults) == 1
+
+
+def test_another_number_of_threads_loads_neither_the_verdict_nor_the_plan():
+    x, races, before = torch.randn(64, 512), [], torch.get_num_threads()
+    with scripted(challengers_win) as ran, torch._functorch.config.patch(enable_autograd_cache=True):
+        try:
+            for threads in (1, 2, 1):
+                torch.compiler.reset()
+                torch.set_num_threads(threads)
+                close(torch.compile(normalised, backend="fusion", mode="max-autotune")(x), normalised(x.double()))
+                races.append(ran.count(DEFAULT))
+        finally:
+            torch.set_num_threads(before)
+    assert races == [1, 2, 2]
+
+
+@pytest.mark.parametrize("stage", ["allocating", "running"])
+def test_a_race_that_the_cpus_allocator_refuses_is_unmeasurable(stage):
+    def too_much(*_):
+        return torch.empty(1 << 60, dtype=torch.uint8)
+
+    with pytest.raises(racing.Unmeasurable, match="no memory to spare"):
+        racing.race({DEFAULT: too_much}, too_much if stage == "allocating" else list, 1 << 30, torch.device("cpu"))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_is_forked_during_a_race_can_race():
+    def fork():
+        if not (child := os.fork()):
+            os._exit(racing._racing.locked())
+        assert os.waitpid(child, 0)[1] == 0
+
+    racing.race({}, fork, 1 << 30, torch.device("cpu"))
 
 
 @on_real_devices
@@ -373,6 +421,17 @@ def test_attention_goes_to_aten_if_that_wins(backend, library_us, trains):
         )
     assert ("ATen's attention was timed at 1.0 us" in str(report)) == (library_us == 1)
     assert ("attention" in [each.scheduler for each in report.kernels]) == (library_us != 1)
+
+
+@on_tensor_cores
+def test_attention_races_again_when_aten_would_choose_another_kernel(hopper):
+    call, races = AttentionCall(DataType.BFloat16, 1, 2, 2, 128, 128, 64, 64, False, True), fusion.stats().tuned
+    kernels, backend = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH], backend_for(hopper.name, hopper.device, None)
+    with scripted(defaults_win), mock.patch.object(attention_racing, "_race", return_value={}):
+        for enabled, expected in ((kernels, 1), (kernels, 1), (kernels[::-1], 2), (kernels[:1], 3)):
+            with sdpa_kernel(enabled, set_priority=True):
+                attention_racing.raced_refusal(call, attention_racing.Sdpa(False, False), None, backend, hopper.device)
+            assert fusion.stats().tuned == races + expected
 
 
 def test_a_sample_is_the_time_of_one_call_and_calls_take_the_copies_in_turn(monkeypatch):

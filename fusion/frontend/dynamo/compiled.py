@@ -33,6 +33,7 @@ from fusion.ir.passes.reproducible import make_reproducible
 from fusion.ir.passes.verify import verify
 from fusion.ir.tensor import Input, Operand
 from fusion.runtime import Builds, Executor, PlanStore
+from fusion.runtime.autotuning.verdicts import threads_on
 from fusion.runtime.progress import progress
 
 
@@ -132,6 +133,7 @@ class CompiledGraph:
         if (key := region.key) not in self._executors:
             options = self._options
             graph = verify(_with_precision(region.graph, options))
+            tuned_for = [threads_on(self.imported.device)] if options.autotune else []
             self._executors[key] = Executor(
                 graph,
                 options.backend,
@@ -141,7 +143,7 @@ class CompiledGraph:
                 matmul=options.matmul,
                 autotune=options.autotune,
                 on_failure=self._failures.building,
-                plans=PlanStore.of(graph, options),
+                plans=PlanStore.of(graph, options, *tuned_for),
             )
         return self._executors[key]
 

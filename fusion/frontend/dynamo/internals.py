@@ -302,3 +302,9 @@ def first_uncapturable(graph: fx.Graph) -> fx.Node | None:
 
 def placeholder_info(graph: fx.Graph) -> tuple[Any, ...]:
     return tuple(importlib.import_module("torch._inductor.cudagraph_utils").get_placeholder_info(graph))
+
+
+def sdpa_settings() -> dict[str, Any]:
+    """The settings that choose ATen's attention kernel: which ones are enabled, and their order of priority."""
+    names = (name for name in dir(torch._C) if name.startswith("_get_") and "_sdp_" in name)
+    return {name: getattr(torch._C, name)() for name in names}

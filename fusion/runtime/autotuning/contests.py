@@ -21,7 +21,8 @@ from fusion.runtime.autotuning.cublas import library_contender
 from fusion.runtime.autotuning.eligibility import tensors_of
 from fusion.runtime.autotuning.racing import Timing, Unmeasurable, race
 from fusion.runtime.autotuning.scratch import Scratch
-from fusion.runtime.invariants import ends_of_octaves
+from fusion.runtime.fingerprints import digest
+from fusion.runtime.invariants import ends_of_octaves, octave
 from fusion.runtime.kernels import Lowered, compile_all, kernels_for, kernels_with, scheduler_of
 from fusion.runtime.plan_builder import map_layouts
 from fusion.scheduler.target import Work, unique
@@ -62,12 +63,22 @@ class Contest:
     def default(self) -> Candidate:
         return tuple(kernels_for(self._work, self._chosen_for, self._target))
 
-    @functools.cached_property
+    @property
     def key(self) -> str:
-        """The default's source stands for the work, so that all formulas with that source share one race."""
+        """The name of its verdict. It is not cached, as the number of a CPU's threads may change."""
+        return verdicts.key_of(self._device, self._identity)
+
+    @functools.cached_property
+    def _identity(self) -> str:
+        """The default's source and the sizes stand for the work, so that all formulas with those share one race.
+
+        A static extent is no symbol, and may show only in the grid and in the sizes of the tensors.
+        """
         octaves = sorted((x.name, top) for x, top in self._top.symbols().items())
+        grids = [octave(blocks) for kernel in self.default for blocks in self._top.all(kernel.signature.grid)]
+        sizes = repr((octaves, grids, sorted((each.name, octave(self._top(each.size))) for each in self._tensors)))
         sources = (code.source for code in self._codes(self.default))
-        return verdicts.key_of(self._device, repr(self._target.device), repr(octaves), *self.challengers, *sources)
+        return digest(repr(self._target.device), sizes, *self.challengers, *sources)
 
     @functools.cached_property
     def candidates(self) -> dict[str, Candidate]:

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from fusion.backends.torch_internals import spin
+from fusion._forks import at_fork
+from fusion.backends.torch_internals import is_out_of_memory, spin
 from fusion.runtime.timing import Stopwatch
 from fusion.scheduler.access import ceil_div
 
@@ -33,6 +34,15 @@ HEAD_STARTS = tuple(1 << bits for bits in range(20, 29, 2))
 CPU_CACHE_BYTES = 32 << 20
 
 _racing = threading.Lock()
+
+
+def _forget_race() -> None:
+    """A forked child lacks the thread that was racing, which would never release the lock."""
+    global _racing
+    _racing = threading.Lock()
+
+
+at_fork(after_in_child=_forget_race)
 
 
 class Timing(NamedTuple):
@@ -67,8 +77,10 @@ def race(
             copies = min(ceil_div(_flushing_bytes(device), max(nbytes, 1)), MOST_CALLS)
             try:
                 return _race(contenders, [allocate() for _ in range(copies)], device)
-            except (MemoryError, torch.OutOfMemoryError):
-                pass  # The traceback holds the scratch memory, so it must not become the next error's context.
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+        # The traceback holds the scratch memory, so it must not become this error's context.
         raise Unmeasurable(f"{device} has no memory to spare for scratch tensors")
 
     with _racing, ThreadPoolExecutor(1, "fusion-autotune") as thread:
@@ -83,9 +95,9 @@ def _race(
     for name, contender in contenders.items():
         try:
             timers[name] = timer(name, [functools.partial(contender, each) for each in copies], device)
-        except (MemoryError, torch.OutOfMemoryError, Unmeasurable):
-            raise
         except Exception as error:
+            if isinstance(error, Unmeasurable) or is_out_of_memory(error):
+                raise
             outcomes[name] = error.with_traceback(None)
     for name, samples in in_turns(timers, ROUNDS).items():
         outcomes[name] = Timing(*statistics.quantiles(samples, n=4, method="inclusive"))

@@ -16,7 +16,7 @@ from fusion._forks import fork_safe_lock
 from fusion.runtime import artifacts
 from fusion.runtime.autotuning.racing import Timing, Unmeasurable
 from fusion.runtime.caches import Bounded
-from fusion.runtime.fingerprints import digest, environment, hardware
+from fusion.runtime.fingerprints import digest, environment, hardware, software
 from fusion.runtime.seeding import is_capturing
 from fusion.runtime.stats import COUNTS
 
@@ -53,8 +53,13 @@ class Verdict:
 
 
 def key_of(device: torch.device, *parts: str) -> str:
-    """Names a race on this kind of device. `parts` describe its contenders and their sizes."""
-    return f"verdict-{digest(environment(), hardware(device), *parts)}"
+    """Names a race, and after an "@" the kind of machine that runs it. `parts` describe contenders and sizes."""
+    return f"verdict-{digest(software(), *parts)}@{digest(environment(), hardware(device), threads_on(device))}"
+
+
+def threads_on(device: torch.device) -> str:
+    """The number of threads that run a CPU's kernels, on which the best division of their work depends."""
+    return f"{torch.get_num_threads()} threads" if device.type == "cpu" else ""
 
 
 def incomplete_uses() -> int:
@@ -95,11 +100,15 @@ def decide(key: str, race: Callable[[], Mapping[str, Timing | Exception]]) -> Ve
 
 
 def _adopt(key: str, own: Verdict) -> Verdict:
-    """The first rank to reach a verdict decides for all, so that replicated values keep equal bits. No rank waits."""
+    """The first rank to reach a verdict decides for all, so that replicated values keep equal bits. No rank waits.
+
+    Ranks whose hosts differ, in their cores or threads for example, run the same kernels and so must agree too.
+    """
     verdict = own
     if dist.is_available() and dist.is_initialized() and dist.get_backend() != "fake":
         group: Any = dist.group.WORLD
-        verdict = Verdict.loads(group.get_group_store().compare_set(f"fusion/{key}", "", own.dumps()))
+        on_any_machine = f"fusion/{key.partition('@')[0]}"
+        verdict = Verdict.loads(group.get_group_store().compare_set(on_any_machine, "", own.dumps()))
     if verdict.obstacle is None:
         with _remembering:
             _known.put(key, verdict)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from fusion.backends.interface import CodegenBackend
-from fusion.frontend.dynamo.internals import unset_fake_temporarily
+from fusion.frontend.dynamo.internals import sdpa_settings, unset_fake_temporarily
 from fusion.ir import DataType, Graph, primitives
 from fusion.ir.attention import Backward, Modifiers, attention, attention_gradients, score_shape
 from fusion.ir.graph import Output
@@ -46,9 +46,7 @@ def raced_refusal(
     if is_described or torch.are_deterministic_algorithms_enabled() or 0 in (call.batch, call.queries, call.keys):
         return estimated
     top = call._replace(batch=octave(call.batch), queries=octave(call.queries), keys=octave(call.keys))
-    flags: Any = torch.backends.cuda
-    enabled = flags.flash_sdp_enabled(), flags.cudnn_sdp_enabled(), flags.mem_efficient_sdp_enabled()
-    key = verdicts.key_of(device, backend.name, repr((backend.arch, top, sdpa, enabled)))
+    key = verdicts.key_of(device, backend.name, repr((backend.target(device).device, top, sdpa, sdpa_settings())))
     with progress(lambda: "tuning: racing attention against ATen"), unset_fake_temporarily():
         run = functools.partial(_race, call, sdpa, backend, device)
         timings = (verdicts.find(key) or verdicts.decide(key, run)).timings

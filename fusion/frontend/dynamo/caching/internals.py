@@ -27,6 +27,7 @@ from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import _config as shapes_config
 
+from fusion.frontend.dynamo.internals import sdpa_settings
 from fusion.frontend.inlining import is_ordinary
 
 __all__ = ["FakeTensor", "HigherOrderOperator", "SerializableCallable"]
@@ -158,9 +159,9 @@ def aliasing_guards() -> list[Any]:
 
 def private_settings() -> dict[str, Any]:
     """The settings that decide what tracing gives, and that have no public name."""
-    attention = [name for name in dir(torch._C) if name.startswith("_get_") and "_sdp_" in name]
     return {
-        **{name: getattr(torch._C, name)() for name in (*_SWITCHES.split(), *attention)},
+        **{name: getattr(torch._C, name)() for name in _SWITCHES.split()},
+        **sdpa_settings(),
         "functorch": aot_config.get_config_copy(),
         "shapes": shapes_config.get_config_copy(),  # type: ignore[attr-defined]
         "partitioner": (inductor_config.post_grad_fusion_options, inductor_config.fallback_random),

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from fusion.backends.code import CompileError
-from fusion.frontend.dynamo.eager.trials import is_out_of_memory
+from fusion.backends.torch_internals import is_out_of_memory
 from fusion.frontend.dynamo.failures import Failures
 from fusion.frontend.dynamo.nodes import fence, first, sets_a_mode, traced_op, written_by_caller, written_inputs
 from fusion.frontend.dynamo.ops.table import aten

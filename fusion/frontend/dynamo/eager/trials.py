@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fusion.backends.torch_internals import is_out_of_memory
 from fusion.frontend.dynamo.internals import outside_tracing, tree_leaves, tree_map_only
 from fusion.frontend.dynamo.nodes import SYMBOLIC
 
@@ -117,10 +118,6 @@ class Trial:
                 is_excused = "deterministic" in str(error) or is_out_of_memory(error)
                 return None if is_excused else error.with_traceback(None)
         return None
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
 
 
 def _is_plain(x: object) -> bool:
