@@ -62,6 +62,11 @@ class Device:
     def has_wgmma(self) -> bool:
         return self.capability == (9, 0)
 
+    @property
+    def register_margin(self) -> int:
+        """The registers that a crowded loop should leave spare. From sm_100 on, ptxas needs more for the same code."""
+        return 8 if self.capability >= (10, 0) else 0
+
     def with_sm_count(self, sm_count: int) -> Device:
         """The same GPU, for kernels that may occupy only `sm_count` SMs."""
         return replace(self, sm_count=sm_count, is_limited=self.is_limited or sm_count < self.sm_count)

@@ -33,7 +33,7 @@ def fits(f: AttentionFormulas, config: AttentionConfig, device: Device) -> bool:
     registers = min(REGISTERS_PER_SM // (WARP * config.warps * config.ctas_per_sm), MOST_REGISTERS)
     # With few queries and shared keys, each weight goes to shared memory at once, which leaves room for modifiers.
     has_room = isinstance(config, BackwardConfig) and config.shares_keys and config.tile_queries <= MMA_M
-    registers -= OTHER_REGISTERS + SOFTMAX_REGISTERS * isinstance(config, ForwardConfig)
+    registers -= OTHER_REGISTERS + (SOFTMAX_REGISTERS + device.register_margin) * isinstance(config, ForwardConfig)
     registers -= MODIFIER_REGISTERS * (not is_plain and not has_room)
     return _registers(f, config, inputs) <= registers and fits_shared_memory(f, config, device)
 

@@ -8,6 +8,7 @@ the weights and their gradient to the next MMAs from registers. Where warps shar
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 from fusion.ir.scalar import FALSE, TRUE, ZERO
 from fusion.lowering.programs.attention.multistage.copies import CopiedScoreData, CopiedTiles
@@ -28,6 +29,7 @@ from fusion.scheduler.attention.config import AttentionSchedule, BackwardConfig
 from fusion.scheduler.attention.formulas import D_KEY, D_VALUE
 from fusion.scheduler.attention.softmax import mul
 from fusion.scheduler.schedule.buffers import load
+from fusion.scheduler.schedule.intrinsics import intrinsic
 
 
 def build_multistage_backward(schedule: AttentionSchedule, config: BackwardConfig) -> Kernel:
@@ -84,6 +86,7 @@ def build_multistage_backward(schedule: AttentionSchedule, config: BackwardConfi
             held.load(tile.origin, may_be_dead=TRUE)
         for in_head in work.query_heads(cta, tile):
             accumulate(in_head, dk, dv)
+        tile = _late(cta, tile)
         dv_result = result(D_VALUE, f.values, dv.columns, v.tiles.buffer)
         dv_result.store(tile, lambda e: mul(dv[e], f.keep_scale), part * dv.columns)
         dk_result = result(D_KEY, f.keys, dk.columns, k.tiles.buffer)
@@ -94,6 +97,13 @@ def build_multistage_backward(schedule: AttentionSchedule, config: BackwardConfi
             run(tile)
 
     return multistage_kernel(cta, schedule, work.scheduler, program)
+
+
+def _late(cta: Cta, tile: WorkTile) -> WorkTile:
+    """Hides the tile's head and batch until here. The results' offsets would otherwise take registers from the loop."""
+    varying = {axis: at for axis, at in tile.outer.items() if at.variables}
+    late = {axis: cta.let(f"late_{axis.name}", intrinsic("hidden", at), axis.extent) for axis, at in varying.items()}
+    return replace(tile, outer={**tile.outer, **late})
 
 
 def _store(cta: Cta, fragment: Fragment, tile: SharedTile) -> None:
