@@ -78,7 +78,7 @@ def _what_runs_where(gpu: Device) -> dict[str, str]:
     room = f"{gpu.shared_bytes >> 10} KB of shared memory a block"
     fp8 = "ours" if has_fp8_mma else "ours, converted to FP16 in registers"
     return {
-        "Kernels for": f"{gpu.name} ({gpu.arch}), {gpu.sm_count} SMs, {room}",
+        "Kernels for": f"{gpu.arch}, on {gpu.name.removesuffix(f' as {gpu.arch}')}, {gpu.sm_count} SMs, {room}",
         "Tensor cores": "wgmma and TMA" if target.atoms.has_tma else "mma.sync and cp.async, not timed on this GPU",
         "Memory-bound ops": "ours",
         "Dense matmuls": against("cuBLAS"),

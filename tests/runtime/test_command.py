@@ -24,7 +24,7 @@ def test_the_environment(command, folder):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="an installed GPU cannot imitate every generation")
 def test_what_runs_where(command):
     ampere, ada, hopper = (command("--arch", each) for each in ("sm_80", "sm_89", "sm_90"))
-    assert ada["Kernels for"] == "NVIDIA L40S (sm_89), 142 SMs, 99 KB of shared memory a block"
+    assert ada["Kernels for"] == "sm_89, on NVIDIA L40S, 142 SMs, 99 KB of shared memory a block"
     assert ampere["Dense matmuls"].startswith("cuBLAS") and hopper["Dense matmuls"].startswith("ours")
     assert ["converted" in each["FP8 matmuls"] for each in (ampere, ada, hopper)] == [True, False, False]
 
