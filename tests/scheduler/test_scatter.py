@@ -3,7 +3,7 @@
 import pytest
 import torch
 from graphs import Compiled
-from support import target_gpu, Backend, close
+from support import Backend, close, target_gpu
 
 from fusion.ir import DataType, primitives
 from fusion.ir.graph import Output

@@ -11,7 +11,7 @@ from support import close, long
 import fusion
 from fusion import DataType
 from fusion.lowering.simt.signature import Signature
-from fusion.scheduler.device import H100, MIN_BLOCK_BYTES
+from fusion.scheduler.device import MIN_BLOCK_BYTES
 from fusion.scheduler.gpu import inner, inner_outer, outer, pointwise, transpose
 
 on_kernel_backends = pytest.mark.parametrize("backend", ["emulator", "cuda"], indirect=True)
@@ -397,7 +397,8 @@ def test_block_quantization(backend, block_rows):
 
 
 def compiled_for(capability, program, *inputs):
-    return define(fusion.FusionDefinition(arch="sm_{}{}".format(*capability)), program, inputs).explain(inputs, backend="cuda").kernels
+    fd = fusion.FusionDefinition("cuda", arch="sm_{}{}".format(*capability))
+    return define(fd, program, inputs).explain(inputs).kernels
 
 
 CAPABILITIES = [(8, 0), (8, 9), (10, 0), (12, 0)]
