@@ -143,15 +143,15 @@ INLINE void send_accumulators(Shared<T> target, int offset, int cta_rank, const 
 }
 
 // Counts a warp in `counters[at]`, and gives all its lanes the number of warps that came before it. They then see all
-// that those warps had written to `data`.
+// that those warps had written to `data`. Only lane 0's fences pair with its atomic, so the warp's barriers lie outside them.
 template <class Counters, class Index, class Data>
 INLINE void count_arrival(i32& earlier, Counters counters, Index at, Data data, int lane) {
-  fence_device(data);
   sync_warp();
+  fence_device(data);
   if (lane == 0) earlier = atomic_increment(counters, at);
   earlier = shuffle(earlier, 0);
-  sync_warp();
   fence_device(data);
+  sync_warp();
 }
 
 // Zero, which the compiler cannot prove equal to the zero of another `number`.
