@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from torch import Tensor, dtype, int32, strided
 
 from fusion.frontend.inlining import is_traced
-from fusion.gemm.settings import has_kernels
+from fusion.gemm.settings import insists_on_kernels
 
 TMA_BYTES = 16
 """TMA and `cp.async` need a tensor's base address and outer strides to be multiples of this many bytes."""
@@ -122,8 +122,8 @@ def misalignment(x: Tensor) -> int:
 
 
 def expect_addressable(name: str, x: Tensor, batch_dims: Container[int] = ()) -> None:
-    """Where generated kernels run, raises if TMA or `cp.async` cannot read `x`, as the call would be silently slow."""
-    if not has_kernels(x.device):
+    """On Hopper, raises if TMA cannot read `x`, as the call would be silently slow."""
+    if not insists_on_kernels(x.device):
         return
     if excess := misalignment(x):
         raise RuntimeError(f"{name} starts {excess} bytes past a multiple of {TMA_BYTES}, but kernels need it at one")

@@ -26,7 +26,7 @@ from fusion.gemm.problems import (
     expect_readable,
     prepare_dense,
 )
-from fusion.gemm.settings import get_num_sms, has_kernels
+from fusion.gemm.settings import get_num_sms, has_kernels, insists_on_kernels
 from fusion.ir.functions import reduce_sum, trunc_div
 from fusion.ir.matmuls import Groups
 from fusion.ir.primitives import iota
@@ -104,7 +104,8 @@ def _prepare(
 
     if use_cublaslt:
         return in_cublas(by_head, addend, a, b, d)
-    if equation is OVER_BATCH and has_kernels(a.device) and (splits := _count_splits(sizes)) >= MIN_SPLITS:
+    may_split = equation is OVER_BATCH and has_kernels(a.device) and a.size(2) % K_TILE == 0
+    if may_split and (splits := _count_splits(sizes)) >= MIN_SPLITS:
         expect_readable(equation, a, b)
         return compiled(
             _split_k_graph, checked_problem(equation, None, _compiled_dims(equation), a, b, d)[0], splits, addend
@@ -132,7 +133,7 @@ def _check_over_batch(use_cublaslt: bool, addend: Addend, a: Tensor, b: Tensor, 
         raise RuntimeError("a sum over a batch overwrites a BF16 d, so c must be None")
     for name, x in (("a", a), ("b", b), ("d", d)):
         expect_contiguous(name, x)
-    if a.size(2) % K_TILE and has_kernels(a.device):
+    if a.size(2) % K_TILE and insists_on_kernels(a.device):
         raise RuntimeError(f"K is {a.size(2)}, but a sum over a batch needs a multiple of {K_TILE}")
 
 

@@ -18,7 +18,7 @@ from fusion.gemm.custom_ops import writes
 from fusion.gemm.encodings import Recipes, matmul_of, recipes
 from fusion.gemm.graphs import Equation, accumulate, declare, writing
 from fusion.gemm.problems import Problem, checked_problem, data_of, expect_readable
-from fusion.gemm.settings import LIMITS, has_kernels
+from fusion.gemm.settings import LIMITS, insists_on_kernels
 from fusion.ir.functions import maximum, round_up, where
 from fusion.ir.matmuls import Groups, in_bounds, in_groups, membership, starts_of, with_checked_ends
 from fusion.ir.primitives import broadcast, cast, full, gather, iota, require
@@ -167,7 +167,7 @@ def _prepare_contiguous(
     )
     if not holds_ends and expected is not None:
         raise RuntimeError("expected_m_for_psum_layout must be None unless use_psum_layout is True")
-    if not holds_ends and alignment % MMA_M and has_kernels(layout.device):
+    if not holds_ends and alignment % MMA_M and insists_on_kernels(layout.device):
         raise RuntimeError(
             f"the alignment is {alignment}, but the index layout needs a multiple of {MMA_M}; use_psum_layout takes any"
         )

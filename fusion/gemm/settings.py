@@ -12,6 +12,7 @@ import torch
 
 from fusion.backends import registry
 from fusion.backends.cuda.archs import checked_arch, described_gpu
+from fusion.backends.interface import CodegenBackend
 
 BACKENDS = tuple(name for name, each in registry.BACKENDS.items() if each.runs_all_ops)
 GROUP_ALIGNMENT = 128
@@ -57,6 +58,13 @@ def backend(name: str | None) -> Iterator[None]:
 def has_kernels(device: torch.device) -> bool:
     """True if GEMMs on this device use generated kernels: on a GPU, on the emulator, or only for `explain`."""
     return registry.backend_for(BACKEND.get(), device).has_tensor_core_kernels(device)
+
+
+def insists_on_kernels(device: torch.device) -> bool:
+    """True if a call that no kernel can run raises, as in DeepGEMM. That is so on Hopper. Elsewhere ATen runs it."""
+    chosen = registry.backend_for(BACKEND.get(), device, checked_arch(None))
+    atoms = chosen.target(device).atoms if isinstance(chosen, CodegenBackend) else None
+    return atoms is not None and atoms.has_tma
 
 
 def set_num_sms(num_sms: int) -> None:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from quantized import E2M1_VALUES, exponent_words
-from support import close
+from support import close, target_gpu
 
 import fusion
 import fusion.gemm as deep_gemm
@@ -22,6 +22,10 @@ class Place:
         self.backend, self.device = backend, backend.device
         self.has_kernels = backend.name in ("emulator", "cuda")
         self._buffers = []
+
+    @property
+    def insists_on_kernels(self):
+        return self.has_kernels and target_gpu().has_wgmma
 
     def operand(self, *shape, dtype=torch.bfloat16):
         """Normal values, in rows that NaNs pad to a multiple of 16 bytes."""

@@ -190,8 +190,8 @@ def test_an_operand_that_tma_cannot_address_is_refused_only_where_tma_would_read
         "not expanded": wide[:1, :K].expand(M, K),
     }
     for message, a in unfit.items():
-        if place.has_kernels:
+        if place.insists_on_kernels:
             place.refuses(message, deep_gemm.bf16_gemm_nt, a, b, d)
         else:
-            place.call(deep_gemm.bf16_gemm_nt, a, b, d)
+            place.call(deep_gemm.bf16_gemm_nt, a, b, d, matmuls=0)
             place.expect_sum(d, a.double() @ b.double().T, K)

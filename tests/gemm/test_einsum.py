@@ -107,7 +107,7 @@ def test_bad_calls(place):
     refuses("a has shape .* must be contiguous", OVER_BATCH, a.mT.contiguous().mT, b, d, d)
     refuses("a has B = 2", OVER_BATCH, a, b[:1], d, d)
     refuses("b has dtype torch.float32", OVER_BATCH, a, b.float(), d, d)
-    if place.has_kernels:
+    if place.insists_on_kernels:
         refuses("K is 32, .* multiple of 64", OVER_BATCH, place.operand(2, 8, 32), place.operand(2, 16, 32), d, d)
 
     a, d = place.operand(5, 2, 64), place.output(5, 2, 16, dtype=BF16)

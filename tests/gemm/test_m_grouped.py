@@ -181,7 +181,7 @@ def test_bad_calls(place):
     refuses(r"sfb has shape \[2, 2\], but it must be \[G, ceil\(N/128\), ceil\(K/128\)\]", a, (b[0], b[1][0]), d, ids)
     refuses("a has shape .* its last stride must be 1", (a[0].T.contiguous().T, a[1]), b, d, ids)
     refuses("G is 0, but it must be a positive integer", a, (b[0][:0], b[1][:0]), d, ids)
-    if place.has_kernels:
+    if place.insists_on_kernels:
         deep_gemm.set_mk_alignment_for_contiguous_layout(32)
         refuses("the alignment is 32, but the index layout needs a multiple of 64", a, b, d, ids)
     layer = Layer(place, "masked", BF16)

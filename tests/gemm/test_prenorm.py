@@ -71,5 +71,5 @@ def test_bad_calls(place):
     refuses(r"d has shape \[13, 24\], but it must be \[S, M, N\]", a, b, d, sqr_sum, 1)
     refuses("its first size must be num_splits, 2", a, b, d[None], sqr_sum[None], 2)
     refuses("num_splits is 0", a, b, d, sqr_sum, 0)
-    if place.has_kernels:
+    if place.insists_on_kernels:
         refuses("kernels need", a[:, 4:68], b[:, :64], d, sqr_sum)
