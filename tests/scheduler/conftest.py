@@ -12,11 +12,12 @@ def force(monkeypatch):
 
     A kernel that combines partial results is left to the heuristics.
     """
-    asked = []
+    forced, asked = [], []
 
     def set_params(scheduler, params, *, all_passes=False):
         if re.search("cluster=[2-8]", repr(params)):
             need_clusters()
+        forced.append(scheduler)
         heuristic = scheduler.choose
 
         def choose(formulas, sizes, target):
@@ -29,7 +30,7 @@ def force(monkeypatch):
         monkeypatch.setattr(scheduler, "choose", choose)
 
     yield set_params
-    assert asked, "the program went to another scheduler"
+    assert asked or not forced, "the program went to another scheduler"
 
 
 @pytest.fixture
