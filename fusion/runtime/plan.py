@@ -115,6 +115,12 @@ class Plan:
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
 
+    @property
+    def main_launch(self) -> Launch | None:
+        """The launch that a manual schedule shapes. It is the first, unless a GEMM's counters are zeroed before it."""
+        gemms = [each for each in self.launches if each.kernel.scheduler == "matmul"]
+        return next(iter(gemms or self.launches), None)
+
     def freeing(self, inputs: Collection[int]) -> Iterator[Step]:
         """The steps, in which each of these inputs is freed after its last use too."""
         return with_frees(self.steps, lambda slot: slot in inputs and slot not in self.results)

@@ -28,6 +28,7 @@ from fusion.scheduler.gemm.column_sums import split_off_column_sums
 from fusion.scheduler.gemm.config import MAX_TILE_N, MMA_M, GemmConfig
 from fusion.scheduler.gemm.cost import Estimate, separate_epilogue
 from fusion.scheduler.gemm.multistage.candidates import candidates as multistage_shapes
+from fusion.scheduler.gemm.multistage.candidates import with_epilogue
 from fusion.scheduler.gemm.multistage.cost import MultistageEstimate
 from fusion.scheduler.gemm.multistage.split_k import zero_counters
 from fusion.scheduler.gemm.problem import GemmProblem, GemmSchedule
@@ -106,6 +107,12 @@ def alternatives(formulas: Formulas, sizes: Evaluator, target: Target[Device]) -
     given = _sizes(formulas, sizes, target)
     ranked = _ranked(formulas, given, target, _split_ks(formulas, given))
     return [_with_tile_order(formulas, each.config, given, target) for each in ranked]
+
+
+def with_fewer_stages(formulas: Formulas, config: GemmConfig, stages: int) -> GemmConfig:
+    """Without TMA, the epilogue takes the room of the stages, so it may have to shrink with them."""
+    config = replace(config, stages=stages)
+    return config if config.atoms.has_tma else with_epilogue(_problem(formulas, config.swap_ab), config)
 
 
 def _split_ks(formulas: Formulas, sizes: Sizes) -> list[int]:

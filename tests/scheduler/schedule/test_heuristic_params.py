@@ -156,3 +156,26 @@ def test_an_edit_of_a_matmul_picks_among_the_tilings_that_fit(backend):
     params.tile_sizes.cta_tile.n = 50
     with pytest.raises(RuntimeError, match=r"no tiling that fits has 50 for tile_sizes.cta_tile.n; .* have \[8, 16"):
         fd.manual_execute([x], params)
+
+
+def on_an_a100(program, *inputs):
+    with FusionDefinition("emulator", arch="sm_80") as fd:
+        fd.add_output(program(*map(fd.from_pytorch, inputs)))
+    return fd
+
+
+def test_a_split_matmul_has_its_own_parameters_and_not_those_of_the_kernel_that_zeroes_its_counters():
+    inputs = [torch.randn(rows, 8192).bfloat16() for rows in (32, 64)]
+    params = schedule.compute_heuristics(on_an_a100(ops.linear, *inputs).fusion, S.matmul, inputs)
+    assert params.splitk_factor > 1 and params.lparams.gdimx % params.splitk_factor == 0
+
+
+@pytest.mark.long
+def test_an_epilogue_shrinks_with_the_stages_whose_room_it_takes():
+    inputs = [*torch.randint(-1, 2, (2, 256, 512)).bfloat16(), *torch.randn(3, 256, 256)]
+    fd = on_an_a100(lambda x, w, c, d, e: ops.add(ops.mul(ops.linear(x, w), c), ops.mul(d, e)), *inputs)
+    params = schedule.compute_heuristics(fd.fusion, S.matmul, inputs)
+    params.tile_sizes.cta_tile, params.splitk_factor = GemmTile(128, 64), 1
+    params.circular_buffer_options.smem_circular_buffer_stage = 3
+    x, w, c, d, e = (each.double() for each in inputs)
+    close(*fd.manual_execute(inputs, params), (x @ w.T).bfloat16() * c + d * e, scale=30)

@@ -82,7 +82,7 @@ class KernelExecutor:
 
 
 def _expect_launch(cache: FusionExecutorCache, args: Sequence[Any], constraints: LaunchParams | None) -> None:
-    if constraints is not None and (launches := cache._plan(args).launches):
-        needed = LaunchParams(*launches[0].grid, *launches[0].code.block)
+    if constraints is not None and (launch := cache._plan(args).main_launch):
+        needed = LaunchParams(*launch.grid, *launch.code.block)
         if any(given not in (-1, size) for given, size in zip(astuple(constraints), astuple(needed))):
             raise ScheduleError(f"the launch is constrained to {constraints}, but the schedule needs {needed}")

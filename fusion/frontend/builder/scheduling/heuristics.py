@@ -26,8 +26,8 @@ def compute_heuristics(fusion: Fusion, scheduler_type: SchedulerType, inputs: It
     """The scheduler's parameters for these inputs. It raises if the scheduler declines, and changes nothing."""
     if not isinstance(scheduler_type, SchedulerType):
         raise wrong_type("scheduler_type", "a SchedulerType", scheduler_type)
-    plan = FusionExecutorCache(fusion, _tuning=Tuning(scheduler_type))._plan(inputs)
-    chosen = plan.launches[0].kernel.params if plan.launches else None
+    launch = FusionExecutorCache(fusion, _tuning=Tuning(scheduler_type))._plan(inputs).main_launch
+    chosen = launch.kernel.params if launch else None
     params = HeuristicParams(scheduler_type)
     if isinstance(chosen, pointwise.Params):
         params = PointwiseParams(scheduler_type)
@@ -37,8 +37,8 @@ def compute_heuristics(fusion: Fusion, scheduler_type: SchedulerType, inputs: It
         )
     elif isinstance(chosen, GemmConfig):
         params = MatmulParams(scheduler_type)
-    if plan.launches:
-        params.lparams = LaunchParams(*plan.launches[0].grid, *plan.launches[0].code.block)
+    if launch:
+        params.lparams = LaunchParams(*launch.grid, *launch.code.block)
     params._start_from(knobs(chosen))
     return params
 

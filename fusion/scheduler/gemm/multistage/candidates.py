@@ -63,7 +63,7 @@ def fit(problem: GemmProblem, config: GemmConfig, device: Device) -> GemmConfig 
         return None
     columns = config.per_warpgroup.tile_n * len(problem.b)
     promotion_n = math.gcd(columns, PROMOTION_N) if problem.contraction.promotion_k else 0
-    config = _with_epilogue(problem, replace(config, stages=stages, promotion_n=promotion_n))
+    config = with_epilogue(problem, replace(config, stages=stages, promotion_n=promotion_n))
     return replace(config, raster_swizzle=raster_swizzle(problem, config, clusters), persistent_clusters=clusters)
 
 
@@ -101,7 +101,7 @@ def _most_stages(problem: GemmProblem, config: GemmConfig, device: Device) -> in
     return min(room // (problem.stage_bytes(config) + scales), max(k_tiles + 1, LEAST_STAGES), MAX_STAGES)
 
 
-def _with_epilogue(problem: GemmProblem, config: GemmConfig) -> GemmConfig:
+def with_epilogue(problem: GemmProblem, config: GemmConfig) -> GemmConfig:
     """Takes the widest subtile, and then the most slots for inputs, that fit where the stages were."""
     widest = max((view.buffer.dtype.itemsize for _, view in problem.tma_accesses), default=SWIZZLE_BYTES)
     for subtile_n, slots in itertools.product((64, 32, 16), (4, 2, 1)):

@@ -111,7 +111,7 @@ class Tuning:
             choices = ", ".join(usual) or "nothing"
             raise ScheduleError(f"{min(fixed)} cannot be changed: for this program, {self.kind.name} takes {choices}")
         if isinstance(chosen, GemmConfig):
-            return _gemm(gemm.alternatives(formulas, sizes, target), edits)
+            return _gemm(formulas, gemm.alternatives(formulas, sizes, target), edits)
         if formulas.blockwise:
             raise ScheduleError("the parameters of a program with blockwise reductions cannot be changed")
         for name, value in edits.items():
@@ -159,7 +159,7 @@ def knobs(params: Hashable) -> Knobs:
     return {}
 
 
-def _gemm(configs: list[GemmConfig], edits: Knobs) -> GemmConfig:
+def _gemm(formulas: Formulas, configs: list[GemmConfig], edits: Knobs) -> GemmConfig:
     """The best configuration with these values. Stages can be dropped, unless split-K reuses their memory."""
 
     def takes(config: GemmConfig, name: str, value: int) -> bool:
@@ -171,7 +171,7 @@ def _gemm(configs: list[GemmConfig], edits: Knobs) -> GemmConfig:
             possible = sorted({knobs(each)[name] for each in configs})
             raise ScheduleError(f"no tiling that fits has {value} for {name}; those that do fit have {possible}")
         configs = left
-    return replace(configs[0], stages=edits.get(STAGES, configs[0].stages))
+    return gemm.with_fewer_stages(formulas, configs[0], edits[STAGES]) if STAGES in edits else configs[0]
 
 
 def _width(formulas: Formulas, axis: Axis, name: str, width: int) -> int:
