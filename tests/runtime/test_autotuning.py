@@ -424,13 +424,13 @@ def test_attention_goes_to_aten_if_that_wins(backend, library_us, trains):
 
 
 @on_tensor_cores
-def test_attention_races_again_when_aten_would_choose_another_kernel(hopper):
+def test_attention_races_again_when_aten_would_choose_another_kernel(backend):
     call, races = AttentionCall(DataType.BFloat16, 1, 2, 2, 128, 128, 64, 64, False, True), fusion.stats().tuned
-    kernels, backend = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH], backend_for(hopper.name, hopper.device, None)
+    kernels, codegen = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH], backend_for(backend.name, backend.device, None)
     with scripted(defaults_win), mock.patch.object(attention_racing, "_race", return_value={}):
         for enabled, expected in ((kernels, 1), (kernels, 1), (kernels[::-1], 2), (kernels[:1], 3)):
             with sdpa_kernel(enabled, set_priority=True):
-                attention_racing.raced_refusal(call, attention_racing.Sdpa(False, False), None, backend, hopper.device)
+                attention_racing.raced_refusal(call, attention_racing.Sdpa(False, False), None, codegen, backend.device)
             assert fusion.stats().tuned == races + expected
 
 
