@@ -19,6 +19,7 @@ from fusion.lowering.simt.kernel import Kernel
 from fusion.lowering.simt.loops import build_loops
 from fusion.lowering.simt.peel import peel
 from fusion.lowering.simt.predicates import add_predicates
+from fusion.lowering.simt.round_trips import fuse_round_trips
 from fusion.lowering.simt.tma_copies import issue_tma_copies
 from fusion.lowering.simt.unrolling import limit_unrolling
 from fusion.lowering.simt.unswitch import unswitch
@@ -48,6 +49,7 @@ GPU_PASSES = (
     vectorize,
     hoist_choices,
     limit_unrolling,
+    fuse_round_trips,
     insert_griddepcontrol_wait,
 )
 # Programmatic dependent launch begins with sm_90.
@@ -61,6 +63,7 @@ TILE_PASSES = (
     unswitch,
     vectorize,
     split_immediates,
+    fuse_round_trips,
     insert_griddepcontrol_wait,
 )
 
@@ -81,7 +84,7 @@ def lower_pass_by_pass(schedule: Schedule, simt_passes: Sequence[Pass]) -> Itera
     elif isinstance(schedule, GemmSchedule):
         name, kernel, passes = "build_gemm", build_gemm(schedule), TILE_PASSES
     elif isinstance(schedule, GemvSchedule):
-        name, kernel, passes = "build_gemv", build_gemv(schedule), (vectorize,)
+        name, kernel, passes = "build_gemv", build_gemv(schedule), (vectorize, fuse_round_trips)
     elif isinstance(schedule, AttentionSchedule):
         name, kernel, passes = "build_attention", build_attention(schedule), TILE_PASSES
     else:

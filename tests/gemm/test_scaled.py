@@ -175,5 +175,5 @@ def test_bad_calls(place):
     refuses("d has dtype torch.float32, but it must be torch.float8_e4m3fn", a, b, (d, d[:, :2]))
     refuses(r"sfd has shape \[74, 1\], but it must be \[M, ceil\(N/128\)\]", a, b, (d.to(E4M3), d[:, :1]))
     refuses("c must be None", a, b, (d.to(E4M3), d[:, :2]), d)
-    if place.has_kernels:
+    if place.insists_on_kernels:
         refuses("a starts 8 bytes past", (place.operand(M, K + 8, dtype=E4M3)[:, 8:], a[1]), b, d)

@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
-
 from fusion.ir.arithmetic import Rewriter
 from fusion.ir.dtypes import DataType
 from fusion.ir.scalar import Scalar, node
-from fusion.lowering.simt.kernel import Assign, Kernel, Statement
+from fusion.lowering.simt.kernel import Kernel
 
 
 def narrow_comparisons(kernel: Kernel) -> Kernel:
-    narrow = Rewriter(rule=_narrowed)
-
-    def visit(statement: Statement) -> Iterator[Statement]:
-        if isinstance(statement, Assign):
-            statement = replace(statement, values=tuple(map(narrow, statement.values)))
-        yield statement
-
-    return kernel.rewritten(visit)
+    return kernel.with_values(Rewriter(rule=_narrowed))
 
 
 def _narrowed(x: Scalar) -> Scalar | None:

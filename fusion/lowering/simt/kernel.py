@@ -144,6 +144,12 @@ class Kernel:
     def rewritten(self, rule: Callable[[Statement], Iterable[Statement]]) -> Kernel:
         return replace(self, body=rewrite(self.body, rule))
 
+    def with_values(self, change: Callable[[Scalar], Scalar]) -> Kernel:
+        """The kernel in which each assignment has `change` of each of its values."""
+        return self.rewritten(
+            lambda x: [replace(x, values=tuple(map(change, x.values))) if isinstance(x, Assign) else x]
+        )
+
 
 def rewrite(block: Block, rule: Callable[[Statement], Iterable[Statement]]) -> Block:
     """Replaces each statement by what `rule` gives for it, innermost first."""

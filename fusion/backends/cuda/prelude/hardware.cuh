@@ -231,12 +231,9 @@ INLINE u32 cvt_bf16x2(float low, float high) {
 }
 
 // The conversion of a single value shares the special function unit, which has a quarter of the rate of that of a pair.
-// With zero as the low half, the pair is also the rounded value as a float, so widening it again takes no instruction.
-INLINE u16 cvt_bf16(float x) {
-  const u32 pair = cvt_bf16x2(0.0f, x);
-  ASSUME((pair & 0xffff) == 0);
-  return u16(pair >> 16);
-}
+// Do not `ASSUME` that the pair's low half is zero. Where a branch joins it with a loaded word, NVRTC 13.0 would then
+// widen that word's high half without masking its low one.
+INLINE u16 cvt_bf16(float x) { return u16(cvt_bf16x2(0.0f, x) >> 16); }
 
 INLINE u32 cvt_f16x2(float low, float high) {
   u32 pair;

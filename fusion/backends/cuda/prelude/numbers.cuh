@@ -70,6 +70,9 @@ template <class To> INLINE u32 narrow_pair(float low, float high) {
   else return cvt_e8m0(low) | cvt_e8m0(high) << 8;
 }
 
+// Rounds a float to BF16 precision. A pair whose low half is zero is that float already.
+INLINE float round_to_bf16(float x) { return bit_cast<float>(cvt_bf16x2(0.0f, x)); }
+
 template <class To> INLINE To narrow(float x) {
   if constexpr (is_same<To, bf16>) return To{cvt_bf16(x)};
   else if constexpr (is_same<To, f16>) return To{cvt_f16(x)};

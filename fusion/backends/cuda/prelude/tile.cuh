@@ -22,10 +22,6 @@ template <int STAGES, class Index> INLINE void advance_stage(Index& index, Index
   index = umod(index + count, STAGES);
 }
 
-// Rounds a float to BF16 precision. Converting a pair is four times as fast as converting one float, and a pair whose
-// lower half is zero is that float already.
-INLINE float round_to_bf16(float x) { return bit_cast<float>(cvt_bf16x2(0.0f, x)); }
-
 // Rounds two floats, and packs them into the register that holds elements `at` and `at + 1`.
 template <class T, int N> INLINE void set_pair(Registers<T, N>& registers, int at, const Registers<float, 2>& pair) {
   static_assert(sizeof(T) == 2, "a pair fills one word");

@@ -13,7 +13,6 @@ from fusion.ir.index import known_divisor, less, minimum
 from fusion.ir.scalar import TRUE, ZERO, Scalar
 from fusion.lowering.tile.cta import Cta
 from fusion.lowering.tile.fragments import Element, ElementFunction, TiledMma
-from fusion.lowering.tile.instructions import before_rounding
 from fusion.lowering.tile.work_tiles import WorkTile
 from fusion.scheduler.schedule.buffers import load
 from fusion.scheduler.schedule.computes import Rewrite, Store
@@ -73,7 +72,7 @@ class OutputTile:
         offset = element.n * self.mma.layout.block_columns + element.j
 
         def cheaper(x: Scalar) -> Scalar | None:
-            return _compare_with_offset(x, column, offset) if x.op in ("eq", "lt") else _round_without_unpacking(x)
+            return _compare_with_offset(x, column, offset) if x.op in ("eq", "lt") else None
 
         return Rewriter({**known, **(given or {})}, cheaper)
 
@@ -123,11 +122,3 @@ def _compare_with_offset(x: Scalar, column: Scalar, offset: Scalar) -> Scalar | 
     if left.dtype not in (DataType.Int32, DataType.Int) or left is not cast(column, left.dtype) or not cannot_wrap:
         return None
     return apply(x.op, cast(offset, left.dtype), apply("sub", right, cast(column - offset, left.dtype)))
-
-
-def _round_without_unpacking(x: Scalar) -> Scalar | None:
-    """Rewrites a float's round trip through BF16 as one conversion, which runs four times as fast."""
-    if x.op == "cast" and x.dtype is DataType.Float and x.args[0].dtype is DataType.BFloat16:
-        wide = before_rounding(x.args[0])
-        return None if wide is x.args[0] else intrinsic("round_to_bf16", wide)
-    return None
