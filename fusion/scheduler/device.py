@@ -11,6 +11,8 @@ WARPGROUP = 4 * WARP
 MAX_THREADS = 1024
 MAX_GRID = (2**31 - 1, 65535, 65535)
 REGISTERS_PER_SM = 65536
+RESERVED_SHARED_BYTES = 1 << 10
+"""The shared memory that the driver takes for each block."""
 LINE_BYTES = 128
 SECTOR_BYTES = 32
 """L2 serves a cache line in sectors of this size."""
@@ -75,6 +77,10 @@ class Device:
         """The number of blocks that one SM holds at a time. Each of its four sub-partitions has its own registers."""
         warps = min(4 * (REGISTERS_PER_SM // 4 // (WARP * 8 * math.ceil(registers / 8))), self.threads_per_sm // WARP)
         return min(warps // math.ceil(threads / WARP), 32)
+
+    def shared_bytes_for_each(self, blocks: int) -> int:
+        """The most shared memory that a block can have, if this many are to share an SM."""
+        return (self.shared_bytes + RESERVED_SHARED_BYTES) // blocks - RESERVED_SHARED_BYTES
 
     def is_launch_bound(self, blocks: int, block_bytes: float) -> bool:
         """True if a grid takes longer to start its blocks than to move their bytes, and both times matter."""

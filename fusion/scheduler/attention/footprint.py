@@ -23,8 +23,6 @@ WIDEST_GRADIENTS = 256
 """The most columns of dK and dV together that a warp of 16 keys has registers for."""
 ITEMSIZE = 2
 BARRIER_BYTES = 256
-RESERVED_BYTES = 1024
-"""The shared memory that the hardware takes for each CTA."""
 
 
 def head_dims(f: AttentionFormulas) -> tuple[int, int]:
@@ -35,12 +33,8 @@ def head_dims(f: AttentionFormulas) -> tuple[int, int]:
 def fits(f: AttentionFormulas, config: AttentionConfig, device: Device) -> bool:
     inputs = score_inputs(f, is_transposed=isinstance(config, BackwardConfig))
     registers = TILE_REGISTERS_OF_TWO_CTAS if config.ctas_per_sm > 1 else TILE_REGISTERS[config.warpgroups]
-    room = shared_bytes_for_each(config.ctas_per_sm, device) - BARRIER_BYTES
+    room = device.shared_bytes_for_each(config.ctas_per_sm) - BARRIER_BYTES
     return _registers(f, config, inputs) <= registers and _shared_bytes(f, config, inputs) <= room
-
-
-def shared_bytes_for_each(ctas_per_sm: int, device: Device) -> int:
-    return (device.shared_bytes + RESERVED_BYTES) // ctas_per_sm - RESERVED_BYTES
 
 
 def _registers(f: AttentionFormulas, config: AttentionConfig, inputs: ScoreInputs) -> float:

@@ -13,7 +13,7 @@ from fusion.scheduler.attention.config import (
     ForwardConfig,
     padded,
 )
-from fusion.scheduler.attention.footprint import ITEMSIZE, head_dims, shared_bytes_for_each
+from fusion.scheduler.attention.footprint import ITEMSIZE, head_dims
 from fusion.scheduler.attention.formulas import SCORE, AttentionFormulas
 from fusion.scheduler.attention.inputs import ScoreInputs, score_inputs
 from fusion.scheduler.device import REGISTERS_PER_SM, WARP, Device
@@ -50,7 +50,7 @@ def fits_shared_memory(f: AttentionFormulas, config: AttentionConfig, device: De
     column_bytes = score_inputs(f, is_transposed=isinstance(config, BackwardConfig)).column_bytes
     held += config.score_stages * queries * keys * ITEMSIZE
     total = held + streamed * (config.stages * row_bytes + COLUMN_STAGES * column_bytes)
-    return total <= shared_bytes_for_each(config.ctas_per_sm, device)
+    return total <= device.shared_bytes_for_each(config.ctas_per_sm)
 
 
 def _registers(f: AttentionFormulas, config: AttentionConfig, inputs: ScoreInputs) -> float:

@@ -34,8 +34,6 @@ PROMOTION_N = 16
 
 MAX_STAGES = 6
 LEAST_STAGES = 2
-RESERVED_BYTES = 1 << 10
-"""The shared memory that the driver takes for each CTA."""
 
 MAX_ACCUMULATORS = 128
 MAINLOOP_REGISTERS = 200
@@ -93,7 +91,7 @@ def _tile_shapes(problem: GemmProblem, swap_ab: bool, split_k: int, atoms: Atoms
 
 
 def _most_stages(problem: GemmProblem, config: GemmConfig, device: Device) -> int:
-    room = (device.shared_bytes + RESERVED_BYTES) // config.ctas_per_sm - RESERVED_BYTES - SPARE_BYTES
+    room = device.shared_bytes_for_each(config.ctas_per_sm) - SPARE_BYTES
     promotions = problem.tile_k // (problem.contraction.promotion_k or problem.tile_k)
     scales = sum(x.words for x in problem.scale_tiles(config)) * promotions * WORD_BYTES
     ks = [problem.k.extent, *(term.k.extent for term in problem.other_terms)]
